@@ -1,0 +1,1 @@
+"""The verifier: it runs the target and checks what edges propose."""

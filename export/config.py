@@ -1,0 +1,53 @@
+"""A checkpoint's config.json, read so that no option which changes the model can pass unseen."""
+
+import json
+import re
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from sqs_core.errors import ModelError
+
+# Configs carry much bookkeeping under names that nobody can list, so an unread option is judged by its name.
+_SHAPES_THE_MODEL = re.compile(
+    r"rope|rotary|window|softcap|scal(e|ing)|bias|norm|expert|alibi|clip|multiplier|attention|attn|quant|pruned"
+    r"|layer_types|parallel|auto_map|encoder_decoder"
+)
+_IRRELEVANT = re.compile(r"drop|^output_|^_|^use_flash|^summary_")
+_REQUIRED = object()
+
+
+class UnsupportedError(ModelError):
+    """The checkpoint is sound, but no tuned graph implements it."""
+
+
+class Config:
+    def __init__(self, fields: Mapping[str, Any]) -> None:
+        self._fields = fields
+        self._read: set[str] = set()
+
+    def get(self, name: str, default: Any = _REQUIRED) -> Any:
+        """Read an option that the graph implements. Null stands for the default."""
+        self._read.add(name)
+        value = self._fields.get(name)
+        if value is None and default is _REQUIRED:
+            raise ModelError(f"config.json has no {name}")
+        return default if value is None else value
+
+    def one_of(self, name: str, allowed: Collection[Any], default: Any) -> Any:
+        """Read an option of which the graph implements only some values."""
+        value = self.get(name, default)
+        if value not in list(allowed):
+            raise self.refusal(name)
+        return value
+
+    def refuse_the_rest(self) -> None:
+        self.one_of("is_causal", [True], True)
+        for name, value in self._fields.items():
+            if value and name not in self._read and _SHAPES_THE_MODEL.search(name) and not _IRRELEVANT.search(name):
+                raise self.refusal(name)
+
+    def refusal(self, name: str) -> UnsupportedError:
+        return UnsupportedError(
+            f"the tuned graph does not implement {name} = {json.dumps(self._fields.get(name))[:120]} in config.json; "
+            "`sqs-cloud --backend torch` can still serve this model as a target"
+        )

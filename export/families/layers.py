@@ -1,0 +1,19 @@
+"""Reads the layers that families have in common, under PyTorch's names."""
+
+from collections.abc import Callable
+
+from export.checkpoint import Tensors
+from export.transformer import Array, Linear, Norm
+
+
+def linear(tensors: Tensors, name: str, bias: bool = True) -> Linear:
+    return Linear(tensors.read(f"{name}.weight"), tensors.read(f"{name}.bias") if bias else None)
+
+
+def layer_norm(tensors: Tensors, name: str) -> Norm:
+    return Norm(tensors.read(f"{name}.weight"), tensors.read(f"{name}.bias"))
+
+
+def output_layer(tensors: Tensors, embedding: str, tied: bool) -> Callable[[], Array]:
+    """A stored output layer wins over a config that calls it tied, as in transformers."""
+    return lambda: tensors.read(embedding if tied and "lm_head.weight" not in tensors else "lm_head.weight")

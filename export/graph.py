@@ -1,0 +1,108 @@
+"""The tuned graph: one for prefill and decoding, with fused attention and logits for the wanted rows only.
+
+Only attention looks across rows. A loader can therefore pack several requests onto the row axis by splitting at
+those nodes alone.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from export.precision import Linears
+from export.transformer import Array, Block, Linear, Norm, Transformer
+from export.writer import Writer, element_type
+
+
+class Graph:
+    """Call `embed`, then `block` for each layer, then `output`."""
+
+    def __init__(self, writer: Writer, model: Transformer, precision: str) -> None:
+        self._writer, self._op, self._model = writer, writer.op, model
+        self._linear = Linears(writer, precision)
+        self._dtype = self._linear.dtype
+        writer.input("tokens", np.int64, [1, "rows"])
+        writer.input("positions", np.int64, [1, "rows"])
+        writer.input("wanted", np.int64, ["scored"])
+        writer.input("last_index", np.int32, [1])
+        writer.input("total", np.int32, [1])
+        self._rotary: list[str] = []
+        if model.frequencies is not None:
+            angles = model.angles(model.context)
+            tables = [writer.constant(table.astype(self._dtype)) for table in (np.cos(angles), np.sin(angles))]
+            self._rotary = [*tables, "positions"]
+        # The residual stream is `_stream` + `_update`. The next norm does that addition in its own kernel.
+        self._stream = self._update = ""
+
+    def embed(self, table: Array) -> None:
+        self._stream = self._lookup(table, "tokens")
+        if self._model.positions is not None:
+            self._update = self._lookup(self._model.positions, "positions")
+
+    def block(self, index: int, block: Block) -> None:
+        qkv = self._linear(self._norm(block.attention_norm), block.qkv)
+        self._update = self._linear(self._attention(index, block, qkv), block.out)
+        hidden = self._linear(self._norm(block.mlp_norm), block.up)
+        if self._model.gated:
+            gate, value = self._writer.node("Split", [hidden], [None, None], axis=-1, num_outputs=2)
+            hidden = self._op("Mul", self._activation(gate), value)
+        else:
+            hidden = self._activation(hidden)
+        self._update = self._linear(hidden, block.down)
+
+    def output(self, weight: Array) -> None:
+        self._stream = self._op("Gather", self._op("Add", self._stream, self._update), "wanted", axis=1)
+        self._update = ""
+        norm = self._model.final_norm
+        if self._linear.quantised:
+            logits = self._centred_output(norm, weight)
+        else:
+            logits = self._linear(self._norm(norm), Linear(weight))
+        name = self._writer.output("logits", np.float32, [1, "scored", len(weight)], first=True)
+        self._writer.node("Cast", [logits], [name], to=element_type(np.float32))
+
+    def _centred_output(self, norm: Norm, weight: Array) -> str:
+        """Keep out of the quantised product the large parts that all tokens share, and add them back after it."""
+        bias = None
+        if norm.bias is not None:
+            bias, weight = weight @ norm.bias, weight * norm.gain
+            norm = Norm(np.ones_like(norm.gain), np.zeros_like(norm.bias))
+        x, mean = self._norm(norm), weight.mean(axis=0)
+        shared = self._op("MatMul", x, mean[:, None].astype(self._dtype))
+        return self._op("Add", self._linear(x, Linear(weight - mean, bias)), shared)
+
+    def _lookup(self, table: Array, ids: str) -> str:
+        stored = np.float16 if self._linear.quantised else self._dtype
+        rows = self._op("Gather", table.astype(stored, copy=False), ids)
+        return rows if stored == self._dtype else self._op("Cast", rows, to=element_type(self._dtype))
+
+    def _norm(self, norm: Norm) -> str:
+        weights = [part.astype(self._dtype) for part in (norm.gain, norm.bias) if part is not None]
+        op = "SimplifiedLayerNormalization" if norm.bias is None else "LayerNormalization"
+        if not self._update:
+            return self._op(op, self._stream, *weights, axis=-1, epsilon=self._model.epsilon)
+        normed, _, _, self._stream = self._writer.node(
+            f"ms.Skip{op}", [self._update, self._stream, *weights], [None, "", "", None], epsilon=self._model.epsilon
+        )
+        return normed
+
+    def _attention(self, index: int, block: Block, qkv: str) -> str:
+        model, writer = self._model, self._writer
+        shape: list[int | str] = [1, model.kv_heads, "capacity", model.head_size]
+        past = [writer.input(f"past.{index}.{part}", self._dtype, shape) for part in ("key", "value")]
+        present = [writer.output(f"present.{index}.{part}", self._dtype, shape) for part in ("key", "value")]
+        options: dict[str, Any] = {"local_window_size": block.window} if block.window else {}
+        return writer.node(
+            "ms.GroupQueryAttention",
+            [qkv, "", "", *past, "last_index", "total", *self._rotary],
+            [None, *present],
+            num_heads=model.heads,
+            kv_num_heads=model.kv_heads,
+            scale=float(block.scale),
+            do_rotary=int(bool(self._rotary)),
+            **options,
+        )[0]
+
+    def _activation(self, x: str) -> str:
+        if self._model.activation == "silu":
+            return self._op("ms.QuickGelu", x, alpha=1.0)
+        return self._op({"gelu_tanh": "ms.FastGelu", "gelu": "ms.Gelu", "relu": "Relu"}[self._model.activation], x)

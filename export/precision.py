@@ -1,0 +1,75 @@
+"""How a linear layer is written at each precision."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from export.transformer import Array, Linear
+from export.writer import Writer, integers
+
+_ROTATION = 64
+_WEIGHT_LEVELS = 63  # AVX2 adds pairs of uint8 × int8 products in 16 bits: 2 × 255 × 63 still fits.
+_INT4_GROUP = 32
+
+
+def hadamard(size: int) -> Array:
+    """An orthonormal, symmetric Hadamard matrix. `size` is a power of two."""
+    matrix = np.ones((1, 1), np.float32)
+    while len(matrix) < size:
+        matrix = np.block([[matrix, matrix], [matrix, -matrix]])
+    return matrix / np.float32(math.sqrt(size))
+
+
+class Linears:
+    """Writes x @ weight.T + bias, for x of shape [1, rows, inputs]."""
+
+    def __init__(self, writer: Writer, precision: str) -> None:
+        self.dtype: type[np.floating[Any]] = np.float32 if precision in ("int8", "fp32") else np.float16
+        self.quantised = precision.startswith("int")
+        self._writer = writer
+        self._product = {"int8": self._int8, "int4": self._int4}.get(precision, self._float)
+        self._rotations: dict[int, str] = {}
+
+    def __call__(self, x: str, layer: Linear) -> str:
+        y = self._product(x, layer.weight)
+        return y if layer.bias is None else self._writer.op("Add", y, layer.bias.astype(self.dtype))
+
+    def _float(self, x: str, weight: Array) -> str:
+        return self._writer.op("MatMul", x, weight.T.astype(self.dtype, copy=False))
+
+    def _rotate(self, x: str, weight: Array) -> tuple[str, Array]:
+        """Turn both sides by one orthonormal matrix. The product stays, and outliers spread over their block."""
+        op, inputs = self._writer.op, weight.shape[1]
+        size = math.gcd(inputs, _ROTATION)
+        if size not in self._rotations:
+            self._rotations[size] = self._writer.constant(hadamard(size).astype(self.dtype))
+        blocks = op("MatMul", op("Reshape", x, integers(-1, size)), self._rotations[size])
+        turned = (weight.reshape(-1, size) @ hadamard(size)).reshape(weight.shape)
+        return op("Reshape", blocks, integers(1, -1, inputs)), turned
+
+    def _int8(self, x: str, weight: Array) -> str:
+        op = self._writer.op
+        x, weight = self._rotate(x, weight)
+        step = np.maximum(np.abs(weight).max(axis=1), np.float32(1e-30)) / _WEIGHT_LEVELS  # [outputs]
+        weight /= step[:, None]
+        levels = np.rint(weight, out=weight).astype(np.int8)
+        # Each row has its own scale, so a token's result does not depend on the rows beside it.
+        peak = op("ReduceMax", op("Abs", x), integers(-1))  # [1, rows, 1]
+        middle = np.array(128, np.uint8)
+        x = op("QuantizeLinear", op("Div", x, peak), np.array(1 / 127, np.float32), middle)
+        return op("ms.MatMulIntegerToFloat", x, levels.T, peak, step / 127, middle)
+
+    def _int4(self, x: str, weight: Array) -> str:
+        x, weight = self._rotate(x, weight)
+        outputs, inputs = weight.shape
+        groups = np.pad(weight, ((0, 0), (0, -inputs % _INT4_GROUP))).reshape(outputs, -1, _INT4_GROUP)
+        # The largest magnitude maps to −8, the one level that has no opposite.
+        extreme = np.take_along_axis(groups, np.abs(groups).argmax(axis=2)[..., None], axis=2)
+        step = np.where(extreme == 0, np.float32(1), extreme / -8)
+        levels = np.clip(np.rint(groups / step) + 8, 0, 15).astype(np.uint8)
+        packed = levels[..., 0::2] | levels[..., 1::2] << 4
+        scales = step[..., 0].astype(self.dtype)
+        return self._writer.op(
+            "ms.MatMulNBits", x, packed, scales, K=inputs, N=outputs, bits=4, block_size=_INT4_GROUP
+        )

@@ -1,0 +1,85 @@
+"""The model in plain fp32 numpy, run on a sample while its weights stream past, to measure a bundle against."""
+
+import math
+
+import numpy as np
+
+from export.transformer import Array, Block, Linear, Norm, Transformer
+
+SAMPLE = (
+    "The village library opens at nine on weekdays and closes a little after five. Most people come in to borrow a "
+    "book or to read the paper, but some just want a warm place to sit. Last year the council found enough money to "
+    "repair the roof, and the work was finished before the first snow. There are now plans for a second reading room, "
+    "which would give children somewhere quiet to do their homework after school."
+)
+
+
+class Forward:
+    """Takes the same calls as `Graph`."""
+
+    def __init__(self, model: Transformer, tokens: list[int]) -> None:
+        self._model, self._tokens = model, tokens
+        self._stream: Array = np.empty(0, np.float32)  # [tokens, width]
+
+    def embed(self, table: Array) -> None:
+        self._stream = table[self._tokens]
+        if self._model.positions is not None:
+            self._stream += self._model.positions[: len(self._tokens)]
+
+    def block(self, block: Block) -> None:
+        qkv = _linear(self._norm(block.attention_norm), block.qkv)
+        self._stream += _linear(self._attention(qkv, block), block.out)
+        hidden = _linear(self._norm(block.mlp_norm), block.up)
+        if self._model.gated:
+            gate, value = np.split(hidden, 2, axis=1)
+            hidden = self._activation(gate) * value
+        else:
+            hidden = self._activation(hidden)
+        self._stream += _linear(hidden, block.down)
+
+    def output(self, weight: Array) -> Array:
+        return _linear(self._norm(self._model.final_norm), Linear(weight))
+
+    def _norm(self, norm: Norm) -> Array:
+        x = self._stream if norm.bias is None else self._stream - self._stream.mean(axis=1, keepdims=True)
+        x = x / np.sqrt((x * x).mean(axis=1, keepdims=True) + np.float32(self._model.epsilon)) * norm.gain
+        return x if norm.bias is None else x + norm.bias
+
+    def _attention(self, qkv: Array, block: Block) -> Array:
+        model, length = self._model, len(qkv)
+        heads = qkv.reshape(length, -1, model.head_size).transpose(1, 0, 2)  # [heads, tokens, head size]
+        q, k, v = np.split(heads, [model.heads, model.heads + model.kv_heads])
+        if model.frequencies is not None:
+            q, k = _rotate(q, model.angles(length)), _rotate(k, model.angles(length))
+        k, v = (np.repeat(part, model.heads // model.kv_heads, axis=0) for part in (k, v))
+        age = np.arange(length)[:, None] - np.arange(length)
+        scores = q @ k.transpose(0, 2, 1) * np.float32(block.scale)
+        scores[:, (age < 0) | (age >= (block.window or length))] = -np.inf
+        mixed: Array = softmax(scores) @ v
+        return mixed.transpose(1, 0, 2).reshape(length, -1)
+
+    def _activation(self, x: Array) -> Array:
+        match self._model.activation:
+            case "silu":
+                gate = (1 + np.tanh(x / 2)) / 2
+            case "gelu_tanh":
+                gate = (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x))) / 2
+            case "gelu":
+                gate = (1 + np.vectorize(math.erf)(x / math.sqrt(2))) / 2
+            case _:
+                gate = x > 0
+        return np.asarray(x * gate, np.float32)
+
+
+def softmax(logits: Array) -> Array:
+    weights = np.exp(logits - logits.max(axis=-1, keepdims=True))
+    return np.asarray(weights / weights.sum(axis=-1, keepdims=True))
+
+
+def _linear(x: Array, layer: Linear) -> Array:
+    return x @ layer.weight.T if layer.bias is None else x @ layer.weight.T + layer.bias
+
+
+def _rotate(x: Array, angles: Array) -> Array:
+    (a, b), cos, sin = np.split(x, 2, axis=-1), np.cos(angles), np.sin(angles)
+    return np.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1)

@@ -1,0 +1,76 @@
+"""The one description of a decoder that every family is translated into."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[np.float32]
+
+# From transformers' names to ours.
+ACTIVATIONS = {
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu": "gelu",
+    "relu": "relu",
+    "silu": "silu",
+    "swish": "silu",
+}
+
+
+@dataclass(frozen=True)
+class Linear:
+    weight: Array  # [outputs, inputs]
+    bias: Array | None = None
+
+
+@dataclass(frozen=True)
+class Norm:
+    """A LayerNorm if it has a bias, and an RMSNorm if not."""
+
+    gain: Array
+    bias: Array | None = None
+
+
+@dataclass(frozen=True)
+class Block:
+    attention_norm: Norm
+    qkv: Linear
+    out: Linear
+    mlp_norm: Norm
+    up: Linear  # In a gated block, the gate's rows and then the values'.
+    down: Linear
+    scale: float  # Multiplies attention scores.
+    window: int | None = None  # How many tokens attention sees, the token itself included.
+
+
+@dataclass(frozen=True)
+class Transformer:
+    """The large tensors are read on demand, so that only one block is in memory at a time."""
+
+    layers: int
+    heads: int
+    kv_heads: int
+    head_size: int
+    context: int
+    epsilon: float
+    activation: str
+    gated: bool
+    embedding: Callable[[], Array]  # [tokens, width]
+    block: Callable[[int], Block]
+    final_norm: Norm
+    output: Callable[[], Array]  # [tokens, width]
+    positions: Array | None = None  # Learned: [context, width].
+    frequencies: Array | None = None  # Rotary: [head size / 2], in radians a token.
+
+    def angles(self, length: int) -> Array:
+        """The rotary angles [length, head size / 2], rounded to float32 as transformers rounds them."""
+        assert self.frequencies is not None
+        return np.outer(np.arange(length, dtype=np.float32), self.frequencies)
+
+
+def stack(*parts: Linear) -> Linear:
+    """Join layers that read the same input."""
+    biases = [part.bias for part in parts if part.bias is not None]
+    return Linear(np.concatenate([part.weight for part in parts]), np.concatenate(biases) if biases else None)

@@ -1,0 +1,17 @@
+"""The failures that a user can mend. Each message names the cause and, where there is one, the mend."""
+
+
+class SqsError(Exception):
+    """The base of every error that this project raises on purpose."""
+
+
+class InputError(SqsError, ValueError):
+    """A prompt or a setting is out of range."""
+
+
+class ModelError(SqsError):
+    """A checkpoint or bundle is missing, damaged or unsupported, or two models cannot pair."""
+
+
+class LinkError(SqsError):
+    """The verifier is out of reach, or the connection to it broke."""

@@ -1,0 +1,1 @@
+"""Bundles on disk, and the decoder that runs them."""

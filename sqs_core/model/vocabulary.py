@@ -1,0 +1,86 @@
+"""What a model's token ids mean, and whether two models agree on that."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from sqs_core.errors import ModelError
+
+
+@dataclass(frozen=True)
+class AddedToken:
+    """A token that is matched whole before the text is split, with the fields that tokenizer.json gives it."""
+
+    id: int
+    content: str
+    special: bool = True
+    normalized: bool = False
+    single_word: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """All that an edge must know of the target's tokens, beyond the ordinary ones that the draft shares."""
+
+    size: int  # Ids from here up are padding, and are never emitted.
+    fingerprint: str
+    added_tokens: tuple[AddedToken, ...] = ()
+    special_tokens: Mapping[str, str] | None = None  # By the names that templates use, such as "bos_token".
+    start_tokens: tuple[int, ...] = ()  # What the tokenizer puts before a raw prompt.
+    end_tokens: tuple[int, ...] = ()
+    chat_template: str | None = None
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "Vocabulary":
+        return cls(
+            size=int(fields["size"]),
+            fingerprint=bytes.fromhex(fields["fingerprint"]).hex(),
+            added_tokens=tuple(AddedToken(**token) for token in fields["added_tokens"]),
+            special_tokens=dict(fields["special_tokens"] or {}),
+            start_tokens=tuple(map(int, fields["start_tokens"])),
+            end_tokens=tuple(map(int, fields["end_tokens"])),
+            chat_template=fields["chat_template"],
+        )
+
+
+def added_tokens(tokenizer: Tokenizer) -> tuple[AddedToken, ...]:
+    return tuple(
+        AddedToken(index, t.content, t.special, t.normalized, t.single_word, t.lstrip, t.rstrip)
+        for index, t in sorted(tokenizer.get_added_tokens_decoder().items())
+    )
+
+
+def fingerprint(tokenizer: Tokenizer, skip: set[int]) -> str:
+    """Hash the id and text of every token whose id is not in `skip`."""
+    tokens = sorted((index, text) for text, index in tokenizer.get_vocab().items() if index not in skip)
+    listing = "".join(f"{index} {text}\0" for index, text in tokens)
+    return hashlib.sha256(listing.encode()).hexdigest()[:16]
+
+
+def pair(draft: Tokenizer, target: Vocabulary) -> Tokenizer:
+    """Return the draft's tokenizer with the target's added tokens. Their ordinary tokens must agree."""
+    ours = added_tokens(draft)
+    theirs = {token.id: token for token in target.added_tokens}
+    beyond = {token.id for token in ours if token.id >= target.size}
+    if fingerprint(draft, beyond | theirs.keys()) != target.fingerprint:
+        raise ModelError("their vocabularies differ")
+    if ours == target.added_tokens:
+        return draft
+
+    layout = json.loads(draft.to_str())
+    layout["added_tokens"] = [asdict(token) for token in target.added_tokens]
+    # The library takes an added token's id from the model's own table, so that table has to change too.
+    table = layout["model"]["vocab"]
+    if isinstance(table, dict):
+        table = {text: index for text, index in table.items() if index not in theirs}
+        layout["model"]["vocab"] = table | {token.content: token.id for token in target.added_tokens}
+    else:
+        for index in theirs.keys() & range(len(table)):
+            table[index][0] = theirs[index].content
+    return Tokenizer.from_str(json.dumps(layout))

@@ -1,0 +1,58 @@
+"""How every command meets the terminal: UTF-8, one-line failures, and text that cannot act as a control code."""
+
+import io
+import os
+import re
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from sqs_core.errors import SqsError
+
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Spell out every control character but the tab and the newline."""
+    return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def note(message: str) -> None:
+    """Print one line on standard error."""
+    print(printable(" ".join(message.split())), file=sys.stderr, flush=True)
+
+
+class Command(click.Command):
+    """A command that ends with one line, and no traceback, when the user can mend the failure."""
+
+    def main(self, args: Sequence[str] | None = None, *rest: Any, **options: Any) -> Any:
+        for stream in (sys.stdout, sys.stderr):
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(encoding="utf-8", errors="replace")
+        try:
+            sys.exit(super().main(args, *rest, **{**options, "standalone_mode": False}))
+        except click.Abort:
+            sys.exit(130)
+        except click.exceptions.NoArgsIsHelpError as error:
+            error.show()
+            sys.exit(error.exit_code)
+        except click.ClickException as error:
+            note(f"error: {error.format_message()}")
+            sys.exit(error.exit_code)
+        except (SqsError, OSError) as error:
+            note(f"error: {error}")
+            sys.exit(1)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except BrokenPipeError:
+            # The reader has all it wants. Python flushes at exit, so give that flush somewhere to go.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 0
+
+
+class Group(Command, click.Group):
+    """A `Command` with subcommands."""
