@@ -11,7 +11,8 @@ from export import checkpoint
 from export.config import Config, UnsupportedError
 from export.families import FAMILIES
 from export.graph import Graph
-from export.reference import SAMPLE, Forward, softmax
+from export.reference import Forward, softmax
+from export.samples import CALIBRATION, CHECK
 from export.staging import seal, staged
 from export.tokenizer import read_tokenizer
 from export.transformer import Array, Transformer
@@ -22,7 +23,7 @@ from sqs_core.model.decoder import Decoder
 
 Progress = Callable[[str, int, int], None]  # What is under way, steps done, steps in all.
 
-_SAMPLE_TOKENS, _REFERENCE_ROWS, _REFERENCE_IDS = 96, 16, 32
+_SAMPLE_TOKENS, _REFERENCE_ROWS, _REFERENCE_IDS = 192, 16, 32
 # Masks and rotary tables that older checkpoints stored beside their weights.
 _BUFFERS = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$")
 
@@ -39,11 +40,14 @@ def build(model: str, destination: Path, precision: str, progress: Progress) -> 
     if transformer.head_size % (multiple := 8 if transformer.frequencies is None else 16):
         raise UnsupportedError(f"the tuned graph needs a head size in steps of {multiple}, not {transformer.head_size}")
     tokenizer, vocabulary = read_tokenizer(folder, config.get("vocab_size"))
-    sample = [token for token in tokenizer.encode(SAMPLE).ids if token < vocabulary.size] or [0]
-    sample = sample[: min(_SAMPLE_TOKENS, transformer.context)]
+    length = min(_SAMPLE_TOKENS, transformer.context)
+    calibration, sample = (
+        [token for token in tokenizer.encode(text).ids if token < vocabulary.size][:length] or [0]
+        for text in (CALIBRATION, CHECK)
+    )
 
     with staged(destination) as stage:
-        logits = _write_graph(stage, transformer, precision, sample, progress)
+        logits = _write_graph(stage, transformer, precision, calibration, sample, progress)
         if unused := sorted(name for name in tensors.unread if not _BUFFERS.search(name)):
             raise UnsupportedError(f"the tuned graph has no use for tensor {unused[0]}, so it would be another model")
         expected = softmax(logits[:, : vocabulary.size])
@@ -79,15 +83,15 @@ def _family(model: str, model_type: object, architectures: list[str]) -> str:
     return model_type
 
 
-def _write_graph(stage: Path, model: Transformer, precision: str, sample: list[int], progress: Progress) -> Array:
+def _write_graph(stage: Path, model: Transformer, precision: str, calibration: list[int], sample: list[int], progress: Progress) -> Array:
     """Return the fp32 logits of `sample`, worked out from the same single reading of the weights."""
     steps = model.layers + 2
     with (stage / "weights.bin").open("wb") as weights:
         writer = Writer(weights)
-        graph, forward = Graph(writer, model, precision), Forward(model, sample)
+        graph, rehearsal, forward = Graph(writer, model, precision), Forward(model, calibration), Forward(model, sample)
         table = model.embedding()
-        graph.embed(table)
-        forward.embed(table)
+        for consumer in (graph, rehearsal, forward):
+            consumer.embed(table)
         for index in range(model.layers):
             progress(f"layer {index + 1} of {model.layers}", index, steps)
             block = model.block(index)
@@ -95,10 +99,10 @@ def _write_graph(stage: Path, model: Transformer, precision: str, sample: list[i
                 forward.block(block)
             except ValueError as error:
                 raise ModelError(f"the tensors of layer {index} do not have the shapes in config.json") from error
-            graph.block(index, block)
+            graph.block(index, rehearsal.block(block))
         progress("output layer", steps - 2, steps)
         table = model.output()
-        graph.output(table)
+        graph.output(table, rehearsal.standardised(model.final_norm))
     (stage / "graph.onnx").write_bytes(writer.model().SerializeToString())
     progress("checking against fp32", steps - 1, steps)
     return forward.output(table)

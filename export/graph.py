@@ -12,6 +12,8 @@ from export.precision import Linears
 from export.transformer import Array, Block, Linear, Norm, Transformer
 from export.writer import Writer, element_type
 
+_SHARED_DIRECTIONS = 7
+
 
 class Graph:
     """Call `embed`, then `block` for each layer, then `output`."""
@@ -49,26 +51,32 @@ class Graph:
             hidden = self._activation(hidden)
         self._update = self._linear(hidden, block.down)
 
-    def output(self, weight: Array) -> None:
+    def output(self, weight: Array, inputs: Array) -> None:
+        """`inputs` is a sample of what the last norm yields before its gain and bias."""
         self._stream = self._op("Gather", self._op("Add", self._stream, self._update), "wanted", axis=1)
         self._update = ""
         norm = self._model.final_norm
         if self._linear.quantised:
-            logits = self._centred_output(norm, weight)
+            logits = self._quantised_output(norm, weight, inputs)
         else:
             logits = self._linear(self._norm(norm), Linear(weight))
         name = self._writer.output("logits", np.float32, [1, "scored", len(weight)], first=True)
         self._writer.node("Cast", [logits], [name], to=element_type(np.float32))
 
-    def _centred_output(self, norm: Norm, weight: Array) -> str:
-        """Keep out of the quantised product the large parts that all tokens share, and add them back after it."""
-        bias = None
-        if norm.bias is not None:
-            bias, weight = weight @ norm.bias, weight * norm.gain
-            norm = Norm(np.ones_like(norm.gain), np.zeros_like(norm.bias))
-        x, mean = self._norm(norm), weight.mean(axis=0)
-        shared = self._op("MatMul", x, mean[:, None].astype(self._dtype))
-        return self._op("Add", self._linear(x, Linear(weight - mean, bias)), shared)
+    def _quantised_output(self, norm: Norm, weight: Array, inputs: Array) -> str:
+        """Tokens' rows share a large mean and a few large directions. Those stay in floating point."""
+        bias = None if norm.bias is None else weight @ norm.bias
+        x = self._norm(Norm(np.ones_like(norm.gain), None if norm.bias is None else np.zeros_like(norm.bias)))
+        weight = weight * norm.gain
+        mean = weight.mean(axis=0)
+        weight -= mean
+        some = weight[:: 1 + len(weight) // 8192]
+        directions = np.linalg.eigh(some.T @ some)[1][:, -_SHARED_DIRECTIONS:]  # [width, directions]
+        amounts = weight @ directions  # [tokens, directions]
+        weight -= amounts @ directions.T
+        along = self._op("MatMul", x, np.column_stack([mean, directions]).astype(self._dtype))
+        shared = self._op("MatMul", along, np.vstack([np.ones(len(weight)), amounts.T]).astype(self._dtype))
+        return self._op("Add", self._linear(x, Linear(weight, bias, inputs)), shared)
 
     def _lookup(self, table: Array, ids: str) -> str:
         stored = np.float16 if self._linear.quantised else self._dtype

@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from export.config import UnsupportedError
+from export.rounding import round_weights
 from export.transformer import Array, Linear
 from export.writer import Writer, integers
 
 _ROTATION = 64
-_WEIGHT_LEVELS = 63  # AVX2 adds pairs of uint8 × int8 products in 16 bits: 2 × 255 × 63 still fits.
+_INT8_LIMIT = 63  # AVX2 adds pairs of uint8 × int8 products in 16 bits: 2 × 255 × 63 still fits.
 _INT4_GROUP = 32
 
 
@@ -32,44 +34,43 @@ class Linears:
         self._rotations: dict[int, str] = {}
 
     def __call__(self, x: str, layer: Linear) -> str:
-        y = self._product(x, layer.weight)
+        y = self._product(x, layer)
         return y if layer.bias is None else self._writer.op("Add", y, layer.bias.astype(self.dtype))
 
-    def _float(self, x: str, weight: Array) -> str:
-        return self._writer.op("MatMul", x, weight.T.astype(self.dtype, copy=False))
+    def _float(self, x: str, layer: Linear) -> str:
+        return self._writer.op("MatMul", x, layer.weight.T.astype(self.dtype, copy=False))
 
-    def _rotate(self, x: str, weight: Array) -> tuple[str, Array]:
-        """Turn both sides by one orthonormal matrix. The product stays, and outliers spread over their block."""
-        op, inputs = self._writer.op, weight.shape[1]
-        size = math.gcd(inputs, _ROTATION)
+    def _rotate(self, x: str, layer: Linear) -> tuple[str, Array, Array]:
+        """Turn x, the weight and the sample inputs alike. The product stays, and outliers spread over their block."""
+        assert layer.inputs is not None
+        op, width = self._writer.op, layer.weight.shape[1]
+        size = math.gcd(width, _ROTATION)
         if size not in self._rotations:
             self._rotations[size] = self._writer.constant(hadamard(size).astype(self.dtype))
         blocks = op("MatMul", op("Reshape", x, integers(-1, size)), self._rotations[size])
-        turned = (weight.reshape(-1, size) @ hadamard(size)).reshape(weight.shape)
-        return op("Reshape", blocks, integers(1, -1, inputs)), turned
+        weight, inputs = ((a.reshape(-1, size) @ hadamard(size)).reshape(a.shape) for a in (layer.weight, layer.inputs))
+        return op("Reshape", blocks, integers(1, -1, width)), weight, inputs
 
-    def _int8(self, x: str, weight: Array) -> str:
+    def _int8(self, x: str, layer: Linear) -> str:
         op = self._writer.op
-        x, weight = self._rotate(x, weight)
-        step = np.maximum(np.abs(weight).max(axis=1), np.float32(1e-30)) / _WEIGHT_LEVELS  # [outputs]
-        weight /= step[:, None]
-        levels = np.rint(weight, out=weight).astype(np.int8)
+        x, weight, inputs = self._rotate(x, layer)
+        step = np.maximum(np.abs(weight).max(axis=1), np.float32(1e-30)) / _INT8_LIMIT  # [outputs]
+        levels = round_weights(weight, step[:, None], (-_INT8_LIMIT, _INT8_LIMIT), inputs)
         # Each row has its own scale, so a token's result does not depend on the rows beside it.
         peak = op("ReduceMax", op("Abs", x), integers(-1))  # [1, rows, 1]
         middle = np.array(128, np.uint8)
         x = op("QuantizeLinear", op("Div", x, peak), np.array(1 / 127, np.float32), middle)
         return op("ms.MatMulIntegerToFloat", x, levels.T, peak, step / 127, middle)
 
-    def _int4(self, x: str, weight: Array) -> str:
-        x, weight = self._rotate(x, weight)
-        outputs, inputs = weight.shape
-        groups = np.pad(weight, ((0, 0), (0, -inputs % _INT4_GROUP))).reshape(outputs, -1, _INT4_GROUP)
+    def _int4(self, x: str, layer: Linear) -> str:
+        if (width := layer.weight.shape[1]) % _INT4_GROUP:
+            raise UnsupportedError(f"int4 needs layers whose width is a multiple of {_INT4_GROUP}, not {width}")
+        x, weight, inputs = self._rotate(x, layer)
+        groups = weight.reshape(len(weight), -1, _INT4_GROUP)
         # The largest magnitude maps to −8, the one level that has no opposite.
-        extreme = np.take_along_axis(groups, np.abs(groups).argmax(axis=2)[..., None], axis=2)
+        extreme = np.take_along_axis(groups, np.abs(groups).argmax(axis=2)[..., None], axis=2)[..., 0]
         step = np.where(extreme == 0, np.float32(1), extreme / -8)
-        levels = np.clip(np.rint(groups / step) + 8, 0, 15).astype(np.uint8)
+        levels = (round_weights(weight, step, (-8, 7), inputs) + 8).astype(np.uint8).reshape(groups.shape)
         packed = levels[..., 0::2] | levels[..., 1::2] << 4
-        scales = step[..., 0].astype(self.dtype)
-        return self._writer.op(
-            "ms.MatMulNBits", x, packed, scales, K=inputs, N=outputs, bits=4, block_size=_INT4_GROUP
-        )
+        shape = {"K": width, "N": len(weight), "bits": 4, "block_size": _INT4_GROUP}
+        return self._writer.op("ms.MatMulNBits", x, packed, step.astype(self.dtype), **shape)

@@ -1,21 +1,15 @@
-"""The model in plain fp32 numpy, run on a sample while its weights stream past, to measure a bundle against."""
+"""The model in plain fp32 numpy, run on a sample while its weights stream past."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 
 from export.transformer import Array, Block, Linear, Norm, Transformer
 
-SAMPLE = (
-    "The village library opens at nine on weekdays and closes a little after five. Most people come in to borrow a "
-    "book or to read the paper, but some just want a warm place to sit. Last year the council found enough money to "
-    "repair the roof, and the work was finished before the first snow. There are now plans for a second reading room, "
-    "which would give children somewhere quiet to do their homework after school."
-)
-
 
 class Forward:
-    """Takes the same calls as `Graph`."""
+    """Call `embed`, then `block` for each layer, then `output`."""
 
     def __init__(self, model: Transformer, tokens: list[int]) -> None:
         self._model, self._tokens = model, tokens
@@ -26,23 +20,30 @@ class Forward:
         if self._model.positions is not None:
             self._stream += self._model.positions[: len(self._tokens)]
 
-    def block(self, block: Block) -> None:
-        qkv = _linear(self._norm(block.attention_norm), block.qkv)
-        self._stream += _linear(self._attention(qkv, block), block.out)
-        hidden = _linear(self._norm(block.mlp_norm), block.up)
+    def block(self, block: Block) -> Block:
+        """Return the block with the inputs that each of its layers was given."""
+        qkv = replace(block.qkv, inputs=self._norm(block.attention_norm))
+        out = replace(block.out, inputs=self._attention(_apply(qkv), block))
+        self._stream += _apply(out)
+        up = replace(block.up, inputs=self._norm(block.mlp_norm))
         if self._model.gated:
-            gate, value = np.split(hidden, 2, axis=1)
-            hidden = self._activation(gate) * value
+            gate, value = np.split(_apply(up), 2, axis=1)
+            down = replace(block.down, inputs=self._activation(gate) * value)
         else:
-            hidden = self._activation(hidden)
-        self._stream += _linear(hidden, block.down)
+            down = replace(block.down, inputs=self._activation(_apply(up)))
+        self._stream += _apply(down)
+        return replace(block, qkv=qkv, out=out, up=up, down=down)
 
     def output(self, weight: Array) -> Array:
-        return _linear(self._norm(self._model.final_norm), Linear(weight))
+        return _apply(Linear(weight, inputs=self._norm(self._model.final_norm)))
+
+    def standardised(self, norm: Norm) -> Array:
+        """The stream as `norm` leaves it before its gain and bias."""
+        x = self._stream if norm.bias is None else self._stream - self._stream.mean(axis=1, keepdims=True)
+        return np.asarray(x / np.sqrt((x * x).mean(axis=1, keepdims=True) + np.float32(self._model.epsilon)))
 
     def _norm(self, norm: Norm) -> Array:
-        x = self._stream if norm.bias is None else self._stream - self._stream.mean(axis=1, keepdims=True)
-        x = x / np.sqrt((x * x).mean(axis=1, keepdims=True) + np.float32(self._model.epsilon)) * norm.gain
+        x = self.standardised(norm) * norm.gain
         return x if norm.bias is None else x + norm.bias
 
     def _attention(self, qkv: Array, block: Block) -> Array:
@@ -76,8 +77,10 @@ def softmax(logits: Array) -> Array:
     return np.asarray(weights / weights.sum(axis=-1, keepdims=True))
 
 
-def _linear(x: Array, layer: Linear) -> Array:
-    return x @ layer.weight.T if layer.bias is None else x @ layer.weight.T + layer.bias
+def _apply(layer: Linear) -> Array:
+    assert layer.inputs is not None
+    product = layer.inputs @ layer.weight.T
+    return product if layer.bias is None else product + layer.bias
 
 
 def _rotate(x: Array, angles: Array) -> Array:

@@ -23,6 +23,7 @@ ACTIVATIONS = {
 class Linear:
     weight: Array  # [outputs, inputs]
     bias: Array | None = None
+    inputs: Array | None = None  # What it is given on a sample: [tokens, inputs]. Quantising needs this.
 
 
 @dataclass(frozen=True)
