@@ -1,0 +1,1 @@
+"""The wire format: bytes in, frozen values out. docs/protocol.md specifies it."""

@@ -1,0 +1,41 @@
+"""The body of GET /v1/info."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from sqs_core.model.vocabulary import Vocabulary
+from sqs_core.wire.messages import VERSION
+
+
+@dataclass(frozen=True)
+class Info:
+    """The target as it is served. Replicas with the same `target` give the same distribution."""
+
+    model: str
+    precision: str
+    runtime: str
+    context_length: int
+    target: str  # 16 hex digits.
+    vocabulary: Vocabulary
+    max_top_k: int | None = None  # Set when the engine shows only its likeliest tokens.
+    protocol_versions: tuple[int, ...] = (VERSION,)
+    limits: Mapping[str, float] = field(default_factory=dict)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, fields: Mapping[str, Any]) -> "Info":
+        """Unknown keys are left out, so that a later verifier may add some."""
+        return cls(
+            model=str(fields["model"]),
+            precision=str(fields["precision"]),
+            runtime=str(fields["runtime"]),
+            context_length=int(fields["context_length"]),
+            target=f"{int(fields['target'], 16) % 2**64:016x}",
+            vocabulary=Vocabulary.from_json(fields["vocabulary"]),
+            max_top_k=fields["max_top_k"] and int(fields["max_top_k"]),
+            protocol_versions=tuple(map(int, fields["protocol_versions"])),
+            limits=dict(fields["limits"]),
+        )

@@ -1,0 +1,114 @@
+"""The messages of a request, and their limits."""
+
+from dataclasses import dataclass
+from enum import IntEnum
+
+from sqs_core.lattice import Proposal
+from sqs_core.sampling import Sampling
+
+VERSION = 1
+MAX_VOCABULARY = 2**19
+MAX_TEXT = 2**18  # Tokens in a prompt and its answer together.
+MAX_FRAME = 640 * 1024  # Bytes.
+MAX_ROUND = 32  # Drafted tokens in a round, and hints in a pass.
+MAX_HINTS = 64  # In a frame.
+HINT_MEMORY = 255  # How far back a hint's parent may lie.
+CONFIDENCES = 16
+MAX_HELD_MS = 1023
+MAX_REASON = 1024  # Bytes.
+
+
+class Mode(IntEnum):
+    STREAM = 0  # The cloud never waits, and takes hints if there are any.
+    ROUNDS = 1  # The cloud waits for each round.
+    EITHER = 2  # The cloud picks, and says which in `Ready`.
+
+
+class Finish(IntEnum):
+    NO = 0
+    STOP = 1
+    LENGTH = 2
+
+
+@dataclass(frozen=True)
+class Open:
+    """Starts a request, or resumes it on any verifier with the same target."""
+
+    request_id: int
+    target: int
+    mode: Mode
+    seed: int
+    vocabulary: int
+    resolution: int
+    max_length: int  # Of the whole text, prompt included.
+    prompt_length: int
+    tokens: tuple[int, ...]  # The prompt, then all committed so far.
+    sampling: Sampling
+    repeatable: bool = False
+    ignore_eos: bool = False
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A round, or part of one."""
+
+    position: int  # Of its first proposal in the whole text, modulo 256.
+    proposals: tuple[Proposal, ...]
+    last: bool = True
+
+
+@dataclass(frozen=True)
+class Hint:
+    parent: int  # How many hints ago its parent was sent, or 0 if it follows the frame's anchor.
+    token: int
+    confidence: int  # The chance that it follows its parent is about (confidence + 0.5) / 16.
+
+
+@dataclass(frozen=True)
+class Hints:
+    anchor: int  # The length of the committed text as the edge knows it, modulo 256.
+    hints: tuple[Hint, ...]
+
+
+@dataclass(frozen=True)
+class Alone:
+    """No more rounds will come: stream the rest."""
+
+
+@dataclass(frozen=True)
+class Ready:
+    mode: Mode
+    pass_us: int  # What a pass of one row takes.
+    row_us: int  # What each further row adds.
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """The first `accepted` tokens of the round stand, and `token` follows them."""
+
+    accepted: int
+    token: int
+    finish: Finish = Finish.NO
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """What one pass of a stream committed."""
+
+    tokens: tuple[int, ...]
+    taken: int = 0  # Hints that the pass ran.
+    frames: int = 0  # Hints frames received so far, modulo 256.
+    held_ms: int = 0  # How long ago the last of them arrived.
+    finish: Finish = Finish.NO
+
+
+@dataclass(frozen=True)
+class Failure:
+    code: int
+    reason: str
+    retry_ms: int = 0
+
+
+Uplink = Open | Draft | Hints | Alone
+Downlink = Ready | Verdict | Tokens | Failure
+Message = Uplink | Downlink
