@@ -53,7 +53,7 @@ def build(model: str, destination: Path, precision: str, progress: Progress) -> 
         expected = softmax(logits[:, : vocabulary.size])
         tokenizer.save(str(stage / "tokenizer.json"), pretty=False)
         manifest = Manifest(
-            source=folder.resolve().name if Path(model).expanduser().is_dir() else model,
+            source=checkpoint.display_name(model),
             revision=checkpoint.revision(folder),
             family=family,
             precision=precision,
@@ -83,7 +83,9 @@ def _family(model: str, model_type: object, architectures: list[str]) -> str:
     return model_type
 
 
-def _write_graph(stage: Path, model: Transformer, precision: str, calibration: list[int], sample: list[int], progress: Progress) -> Array:
+def _write_graph(
+    stage: Path, model: Transformer, precision: str, calibration: list[int], sample: list[int], progress: Progress
+) -> Array:
     """Return the fp32 logits of `sample`, worked out from the same single reading of the weights."""
     steps = model.layers + 2
     with (stage / "weights.bin").open("wb") as weights:

@@ -61,6 +61,12 @@ def _download(model: str, patterns: list[str]) -> Path:
         raise ModelError(f"{model} is not cached, and the hub is out of reach: check the network") from error
 
 
+def display_name(model: str) -> str:
+    """A hub id as it is, and a folder without the path that leads to it."""
+    folder = Path(model).expanduser()
+    return folder.resolve().name if folder.is_dir() else model
+
+
 def revision(folder: Path) -> str:
     """Name this version of a checkpoint: the hub's commit, or else a digest of samples from its files."""
     if folder.parent.name == "snapshots":

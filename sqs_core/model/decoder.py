@@ -33,6 +33,9 @@ class Cache:
         if list(slots) != list(range(start, self.length)):
             self.buffer[:, :, start : self.length] = self.buffer[:, :, slots]
 
+    def free(self) -> None:
+        self.length, self.buffer = 0, self.buffer[:, :, :0].copy()
+
     def grow(self, capacity: int) -> None:
         planes, heads, _, head_size = self.buffer.shape
         grown = np.zeros((planes, heads, capacity, head_size), self.buffer.dtype)
@@ -54,7 +57,7 @@ class Decoder:
     ) -> None:
         self.manifest = manifest = bundle.manifest
         self.context = min(context or manifest.context, manifest.context)
-        self._masked = masked
+        self.masked = masked
         self._session = open_session(bundle, threads, masked=masked)
         self._width: int = self._session.get_outputs()[0].shape[-1]
         self._dtype = np.dtype(np.float32 if manifest.precision in ("int8", "fp32") else np.float16)
@@ -102,7 +105,7 @@ class Decoder:
             "last_index": np.array([total - 1], np.int32),
             "total": np.array([total], np.int32),
         }
-        if self._masked:
+        if self.masked:
             feeds["mask"] = mask = np.zeros((1, 1, len(tokens), total), self._dtype)
             if visible is not None:
                 mask[0, 0, ~visible] = _HIDDEN

@@ -1,0 +1,3 @@
+from cloud_verifier.cli import main
+
+main()

@@ -1,0 +1,71 @@
+"""Loads the backend that the flags ask for, or the fastest that can serve the model."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from cloud_verifier.backends import Backend
+from sqs_core.errors import InputError, ModelError
+from sqs_core.model.bundle import is_bundle
+
+_INSTALL = 'install it with `pip install ".[cloud]"` in the sqs-sd checkout'
+
+
+@dataclass(frozen=True)
+class Target:
+    model: str
+    backend: str = "auto"
+    precision: str | None = None
+    device: str | None = None
+    threads: int | None = None
+    context: int | None = None
+
+
+def load(target: Target) -> Backend:
+    from export.config import UnsupportedError
+
+    bundled = is_bundle(Path(target.model).expanduser())
+    if bundled and target.backend not in ("auto", "onnx"):
+        raise InputError(f"{target.model} is a bundle, which only --backend onnx can serve")
+    if target.backend == "onnx" or bundled:
+        return _onnx(target)
+    if target.backend == "auto" and _suits_onnx(target):
+        try:
+            return _onnx(target)
+        except UnsupportedError as error:
+            if not _has_torch():
+                raise ModelError(f"{error}: {_INSTALL}") from None
+    return _torch(target)
+
+
+def _has_torch() -> bool:
+    return all(find_spec(name) for name in ("torch", "transformers", "accelerate"))
+
+
+def _suits_onnx(target: Target) -> bool:
+    if target.precision in ("int8", "int4", "bf16"):
+        return target.precision != "bf16"
+    if target.device is not None or not _has_torch():
+        return target.device in (None, "cpu")
+    import torch
+
+    return not torch.cuda.is_available()
+
+
+def _onnx(target: Target) -> Backend:
+    from cloud_verifier.backends.onnx import OnnxBackend
+    from export.store import obtain
+
+    if target.precision == "bf16":
+        raise InputError("the onnx backend has no bf16: use --backend torch")
+    return OnnxBackend(obtain(target.model, target.precision), target.threads, target.context)
+
+
+def _torch(target: Target) -> Backend:
+    if not _has_torch():
+        raise ModelError(f"the torch backend needs torch, transformers and accelerate: {_INSTALL}")
+    from cloud_verifier.backends.torch import TorchBackend
+
+    return TorchBackend(
+        target.model, precision=target.precision, device=target.device, threads=target.threads, context=target.context
+    )

@@ -1,0 +1,94 @@
+"""sqs-cloud."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from sqs_core.terminal import Command
+
+_FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_COUNT = {"type": click.IntRange(min=1), "metavar": "N"}
+_SECONDS = {"type": click.FloatRange(min=0, min_open=True), "metavar": "SECONDS"}
+
+
+def _option(*names: str, **settings: Any) -> Any:
+    return click.option(*names, show_default=True, **settings)
+
+
+@click.command(cls=Command, name="sqs-cloud")
+@click.argument("model")
+@_option("--host", default="127.0.0.1", help="Beyond loopback, it needs a key or --no-auth.")
+@_option("--port", type=click.IntRange(0, 65535), default=8765, metavar="N", help="0 takes a free one.")
+@_option(
+    "--backend",
+    type=click.Choice(["auto", "onnx", "torch"]),
+    default="auto",
+    help="auto is torch on a GPU, and onnx on a CPU where a tuned graph exists.",
+)
+@_option(
+    "--precision",
+    type=click.Choice(["int8", "int4", "fp16", "bf16", "fp32"]),
+    help="[default: int8 for onnx; for torch, bf16 on a GPU and fp32 on a CPU]",
+)
+@_option("--device", metavar="D", help="cpu, cuda (every GPU present) or cuda:N.")
+@_option("--threads", **_COUNT, help="[default: one for each core]")
+@_option("--context", type=click.IntRange(min=2), metavar="N", help="The longest text. [default: the model's]")
+@_option("--cache-mb", **_COUNT, help="The cap on KV memory, in MiB. [default: half of what is free]")
+@_option(
+    "--keep-caches",
+    "kept_caches",
+    type=click.IntRange(min=0),
+    default=64,
+    metavar="N",
+    help="Ended requests whose caches wait, within that cap, for a next turn.",
+)
+@_option("--api-key", "keys", multiple=True, envvar="SQS_API_KEY", metavar="KEY", help="Repeatable. [env: SQS_API_KEY]")
+@_option("--api-key-file", type=_FILE, help="Keys, one a line.")
+@_option("--no-auth", is_flag=True, help="Serve anyone who can reach the port.")
+@_option("--tls-cert", type=_FILE, help="A PEM certificate chain: serve https and wss.")
+@_option("--tls-key", type=_FILE, help="Its private key.")
+@_option("--max-connections", "connections", **_COUNT, default=512, help="Requests at once.")
+@_option("--max-requests-per-key", "requests_per_key", **_COUNT, default=256, help="Requests at once for one key.")
+@_option("--max-prompt-tokens", "prompt_tokens", **_COUNT, help="[default: the context, less one]")
+@_option("--idle-timeout", "idle_s", **_SECONDS, default=120, help="How long to wait for an edge's next round.")
+@_option("--drain-timeout", "drain_s", **_SECONDS, default=30, help="How long requests may run on after SIGTERM.")
+@_option("--log-json", is_flag=True, help="Log JSON lines in place of key=value lines.")
+def main(
+    host: str,
+    port: int,
+    cache_mb: int | None,
+    keys: tuple[str, ...],
+    api_key_file: Path | None,
+    no_auth: bool,
+    tls_cert: Path | None,
+    tls_key: Path | None,
+    log_json: bool,
+    **settings: Any,
+) -> None:
+    """Serve MODEL, a Hugging Face id, a folder or a bundle, as the target that checks edges' drafts.
+
+    \b
+    Examples:
+      sqs-cloud HuggingFaceTB/SmolLM2-1.7B-Instruct
+      sqs-cloud gpt2-xl --host 0.0.0.0 --api-key-file keys.txt
+    """
+    import asyncio
+    from dataclasses import fields
+
+    from cloud_verifier.backends.choice import Target
+    from cloud_verifier.limits import Limits
+    from cloud_verifier.logs import start_logging
+    from cloud_verifier.server import Verifier
+    from cloud_verifier.service import serve, tls_context
+    from sqs_core.web.access import check_exposure
+    from sqs_core.web.keys import clean_key, read_keys
+
+    allowed = [*map(clean_key, keys), *(read_keys(api_key_file) if api_key_file else [])]
+    check_exposure(host, allowed, no_auth)
+    tls = tls_context(tls_cert, tls_key)
+    target = Target(**{field.name: settings.pop(field.name) for field in fields(Target)})
+    settings["cache_bytes"] = cache_mb and cache_mb << 20
+    limits = Limits(**{name: value for name, value in settings.items() if value is not None})
+    start_logging(log_json)
+    asyncio.run(serve(Verifier(limits, allowed, no_auth), target, host, port, tls))

@@ -1,0 +1,36 @@
+"""One line on standard error for each event. No prompt, token or key is ever logged."""
+
+import json
+import logging
+import traceback
+from datetime import datetime, timezone
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, as_json: bool) -> None:
+        super().__init__()
+        self._as_json = as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, timezone.utc).isoformat(timespec="milliseconds")
+        fields = {"time": time, "level": record.levelname.lower(), "event": record.getMessage()}
+        fields |= getattr(record, "fields", {})
+        if record.exc_info and record.exc_info[0]:
+            fields["exception"] = record.exc_info[0].__name__
+            if record.name.startswith("cloud_verifier"):  # aiohttp's errors quote request lines, keys and all.
+                fields["trace"] = "".join(traceback.format_exception(*record.exc_info))
+        if self._as_json:
+            return json.dumps(fields)
+        return " ".join(f"{name}={_value(value)}" for name, value in fields.items())
+
+
+def _value(value: object) -> str:
+    quoted = json.dumps(str(value))
+    return quoted if " " in quoted or "\\" in quoted else quoted[1:-1]
+
+
+def start_logging(as_json: bool) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter(as_json))
+    logging.basicConfig(handlers=[handler], level=logging.WARNING)
+    logging.getLogger("cloud_verifier").setLevel(logging.INFO)

@@ -1,0 +1,167 @@
+"""The verifier's routes, and its life from loading to draining."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, dataclass, replace
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from cloud_verifier.backends import Backend
+from cloud_verifier.connection import Connection, Socket
+from cloud_verifier.limits import Limits
+from cloud_verifier.metrics import Metrics
+from cloud_verifier.scheduler import Scheduler, calibrate
+from sqs_core.errors import InputError, ModelError
+from sqs_core.lattice import MAX_RESOLUTION, MAX_SUPPORT
+from sqs_core.web.access import Keys, RefusedError, refuse_foreign, refuse_forwarded
+from sqs_core.wire import messages as m
+from sqs_core.wire.errors import Code, ProtocolError
+from sqs_core.wire.info import Info
+
+_log = logging.getLogger(__name__)
+
+_WIRE_LIMITS = {
+    "frame_bytes": m.MAX_FRAME,
+    "round_tokens": m.MAX_ROUND,
+    "resolution": MAX_RESOLUTION,
+    "support": MAX_SUPPORT,
+}
+
+
+@dataclass(frozen=True)
+class _Loaded:
+    info: Info
+    tokenizer_json: str
+    scheduler: Scheduler
+    passes: asyncio.Task[None]
+
+
+class Verifier:
+    """Serve `app`, and call `load`. Until that returns, and again from `drain` on, the routes answer 503."""
+
+    def __init__(self, limits: Limits, keys: Collection[str] = (), no_auth: bool = False) -> None:
+        self._limits, self._keys, self._no_auth = limits, Keys(keys), no_auth
+        self._metrics = Metrics()
+        self._worker = ThreadPoolExecutor(1, "model")
+        self._loaded: _Loaded | None = None
+        self._draining = False
+        self._connections = Counter[int]()  # By key.
+        self._quiet = asyncio.Event()
+        self._quiet.set()
+        self.app = web.Application(middlewares=[self._refusals])
+        self.app.router.add_get("/health", self._health)
+        self.app.router.add_get("/metrics", self._report)
+        self.app.router.add_get("/v1/info", self._info)
+        self.app.router.add_get("/v1/tokenizer", self._tokenizer)
+        self.app.router.add_get("/v1/generate", self._generate)
+
+    async def load(self, make_backend: Callable[[], Backend]) -> Info:
+        loop = asyncio.get_running_loop()
+        backend = await loop.run_in_executor(self._worker, make_backend)
+        if backend.info.vocabulary.size > m.MAX_VOCABULARY:
+            raise ModelError(f"a vocabulary of {backend.info.vocabulary.size} is over the limit of {m.MAX_VOCABULARY}")
+        costs = await loop.run_in_executor(self._worker, calibrate, backend)
+        budget = self._limits.cache_bytes or backend.free_bytes() // 2
+        context = _longest_text(backend, budget)
+        limits = replace(self._limits, cache_bytes=budget, prompt_tokens=min(self._limits.prompt_tokens, context - 1))
+        info = replace(backend.info, context_length=context, limits=asdict(limits) | _WIRE_LIMITS)
+        scheduler = Scheduler(backend, costs, limits, self._worker, self._metrics)
+        self._loaded = _Loaded(info, backend.tokenizer_json, scheduler, asyncio.create_task(scheduler.run()))
+        return info
+
+    async def drain(self) -> None:
+        """Refuse new requests, and give those under way a while to end."""
+        self._draining = True
+        try:
+            await asyncio.wait_for(self._quiet.wait(), self._limits.drain_s)
+        except asyncio.TimeoutError:
+            _log.warning("requests outlasted the drain")
+
+    async def stop(self) -> None:
+        """Tell the requests that are left to resume elsewhere."""
+        self._draining = True
+        if self._loaded:
+            self._loaded.passes.cancel()
+            for job in list(self._loaded.scheduler.jobs):
+                self._loaded.scheduler.fail(job, ProtocolError(Code.UNAVAILABLE, "the verifier is stopping", 0.1))
+            await asyncio.sleep(0)
+
+    @web.middleware
+    async def _refusals(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            return await handler(request)
+        except RefusedError as error:
+            extra = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+            self._metrics.refusals.labels(error.status).inc()
+            return web.json_response({"error": str(error)}, status=error.status, headers=extra.get(error.status))
+
+    def _owner(self, request: web.Request) -> int:
+        if self._keys:
+            return self._keys.owner(request.headers)
+        if not self._no_auth:
+            refuse_forwarded(request.headers)
+            refuse_foreign(request.headers)
+        return 0
+
+    def _serving(self) -> _Loaded:
+        if self._draining or self._loaded is None:
+            raise RefusedError(503, f"the verifier is {'stopping' if self._draining else 'still loading its model'}")
+        return self._loaded
+
+    async def _health(self, request: web.Request) -> web.Response:
+        if self._draining or self._loaded is None:
+            return web.json_response({"status": "draining" if self._draining else "loading"}, status=503)
+        if self._loaded.passes.done():
+            return web.json_response({"status": "failed"}, status=503)
+        return web.json_response({"status": "ok"})
+
+    async def _report(self, request: web.Request) -> web.Response:
+        self._owner(request)
+        return web.Response(body=generate_latest(self._metrics.registry), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    async def _info(self, request: web.Request) -> web.Response:
+        self._owner(request)
+        response = web.json_response(self._serving().info.to_json())
+        response.enable_compression()
+        return response
+
+    async def _tokenizer(self, request: web.Request) -> web.Response:
+        self._owner(request)
+        response = web.json_response(text=self._serving().tokenizer_json)
+        response.enable_compression()
+        return response
+
+    async def _generate(self, request: web.Request) -> web.StreamResponse:
+        owner, loaded, limits = self._owner(request), self._serving(), self._limits
+        if self._connections.total() >= limits.connections:
+            raise RefusedError(503, f"the verifier is at its limit of {limits.connections} connections")
+        if self._connections[owner] >= limits.requests_per_key:
+            raise RefusedError(429, f"this key is at its limit of {limits.requests_per_key} requests at once")
+        self._connections[owner] += 1
+        self._quiet.clear()
+        try:
+            socket = Socket(limits)
+            await socket.prepare(request)
+            await Connection(socket, owner, loaded.scheduler, limits, self._metrics).serve(loaded.info)
+            return socket
+        finally:
+            self._connections[owner] -= 1
+            if not self._connections.total():
+                self._quiet.set()
+
+
+def _longest_text(backend: Backend, budget: int) -> int:
+    """The context, cut to what the budget can hold for one request."""
+    context = full = min(backend.info.context_length, m.MAX_TEXT)
+    while backend.cache_bytes(context) > budget:
+        if (context := 1 << (context - 1).bit_length() >> 1) < 16:
+            needed = backend.cache_bytes(16) / 2**20
+            raise InputError(f"the KV cache needs at least {needed:.3g} MiB: raise --cache-mb, or free some memory")
+    if context < full:
+        _log.warning("context cut to fit the KV budget", extra={"fields": {"context": context}})
+    return context

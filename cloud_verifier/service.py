@@ -1,0 +1,49 @@
+"""Runs a verifier as a process: listen, load, serve, and drain on a signal."""
+
+import asyncio
+import logging
+import os
+import signal
+import ssl
+from functools import partial
+from pathlib import Path
+
+from cloud_verifier.backends.choice import Target, load
+from cloud_verifier.server import Verifier
+from sqs_core.errors import InputError
+from sqs_core.web.listening import listening, stop_signals
+
+_log = logging.getLogger(__name__)
+
+
+def tls_context(certificate: Path | None, key: Path | None) -> ssl.SSLContext | None:
+    if certificate is None:
+        if key is not None:
+            raise InputError("--tls-key needs --tls-cert")
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(certificate, key, password="")
+    except ssl.SSLError:
+        raise InputError("--tls-cert and --tls-key must be a PEM certificate and its unencrypted key") from None
+    return context
+
+
+async def serve(verifier: Verifier, target: Target, host: str, port: int, tls: ssl.SSLContext | None) -> None:
+    signals = stop_signals()
+    async with listening(verifier.app, host, port, tls) as url:
+        _log.info("loading", extra={"fields": {"url": url, "model": target.model}})
+        loading = asyncio.create_task(verifier.load(partial(load, target)))
+        stopping = asyncio.create_task(signals.get())
+        await asyncio.wait([loading, stopping], return_when=asyncio.FIRST_COMPLETED)
+        if not loading.done():
+            os._exit(130)  # A thread that is downloading or exporting cannot be interrupted, and loses nothing.
+        info = loading.result()
+        facts = {"url": url, "precision": info.precision, "runtime": info.runtime, "context": info.context_length}
+        _log.info("ready", extra={"fields": facts})
+        if await stopping == signal.SIGTERM:
+            _log.info("draining")
+            waits = [asyncio.create_task(verifier.drain()), asyncio.create_task(signals.get())]
+            await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)
+        await verifier.stop()
+    _log.info("stopped")

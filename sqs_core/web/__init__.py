@@ -1,0 +1,1 @@
+"""What the verifier and the edge's endpoint share as HTTP servers."""

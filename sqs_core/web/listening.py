@@ -1,0 +1,44 @@
+"""Starts an aiohttp application, and waits for the signal to stop it."""
+
+import asyncio
+import os
+import signal
+import ssl
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+
+from sqs_core.errors import InputError
+
+
+@asynccontextmanager
+async def listening(
+    app: web.Application, host: str, port: int, tls: ssl.SSLContext | None = None
+) -> AsyncIterator[str]:
+    """Yield the URL. Port 0 takes a free one. A handler is cancelled when its client hangs up."""
+    runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=2, keepalive_timeout=75)
+    await runner.setup()
+    try:
+        try:
+            await web.TCPSite(runner, host, port, ssl_context=tls, backlog=1024).start()
+        except OSError as error:
+            cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+            raise InputError(f"cannot listen on {host}:{port} ({cause}): choose another --host or --port") from None
+        name = f"[{host}]" if ":" in host else host
+        yield f"http{'s' if tls else ''}://{name}:{runner.addresses[0][1]}"
+    finally:
+        await runner.cleanup()
+
+
+def stop_signals() -> asyncio.Queue[int]:
+    """Queue each SIGINT and SIGTERM. `signal.signal` is used as the loop's own handlers do not exist on Windows."""
+    loop, signals = asyncio.get_running_loop(), asyncio.Queue[int]()
+
+    def handle(number: int, _: object) -> None:
+        if not loop.is_closed():
+            loop.call_soon_threadsafe(signals.put_nowait, number)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handle)
+    return signals
