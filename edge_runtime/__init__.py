@@ -1,1 +1,43 @@
-"""The edge: it drafts with a small model and streams the target's text."""
+"""The edge: it drafts with a small model, and streams text with the target's exact distribution."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from sqs_core.errors import InputError, LinkError, ModelError, SqsError
+from sqs_core.wire.errors import ProtocolError
+
+if TYPE_CHECKING:
+    from edge_runtime.blocking import Client
+    from edge_runtime.client import AsyncClient
+    from edge_runtime.results import Piece, Result, Stats
+    from sqs_core.sparsify import Sparsifier
+
+__all__ = [
+    "AsyncClient",
+    "Client",
+    "InputError",
+    "LinkError",
+    "ModelError",
+    "Piece",
+    "ProtocolError",
+    "Result",
+    "Sparsifier",
+    "SqsError",
+    "Stats",
+]
+
+# Imported on first use, so that `sqs-edge --help` loads neither numpy nor aiohttp.
+_HOMES = {
+    "AsyncClient": "edge_runtime.client",
+    "Client": "edge_runtime.blocking",
+    "Piece": "edge_runtime.results",
+    "Result": "edge_runtime.results",
+    "Sparsifier": "sqs_core.sparsify",
+    "Stats": "edge_runtime.results",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(_HOMES[name]), name)

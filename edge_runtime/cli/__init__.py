@@ -1,0 +1,12 @@
+"""sqs-edge. Each command imports what it needs only when it runs."""
+
+import click
+
+from edge_runtime.cli.generate import generate
+from sqs_core.terminal import Group
+
+
+@click.group(cls=Group, name="sqs-edge", commands=[generate])
+@click.version_option(package_name="sqs-sd")
+def main() -> None:
+    """Draft on this machine, and get the cloud model's exact output sooner."""

@@ -1,0 +1,159 @@
+"""The verifier's HTTP routes, as the edge reaches them."""
+
+import asyncio
+import json
+import ssl
+from collections.abc import Coroutine, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.request import getproxies, proxy_bypass
+
+import aiohttp
+from tokenizers import Tokenizer
+from yarl import URL
+
+from sqs_core.errors import InputError, LinkError
+from sqs_core.web.access import is_loopback
+from sqs_core.web.keys import clean_key
+from sqs_core.wire.info import Info
+from sqs_core.wire.messages import MAX_FRAME, VERSION
+
+_SCHEMES = {"http": "http", "https": "https", "ws": "http", "wss": "https"}
+_MAX_BODY = 64 << 20
+
+
+class TransientError(LinkError):
+    """It may pass. `retry_after` is the verifier's own advice in seconds, or 0 if it did not answer."""
+
+    def __init__(self, message: str, retry_after: float = 0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+def parse_url(text: str) -> URL:
+    """The verifier's base URL, as http or https: aiohttp upgrades from those, and proxies are set for those."""
+    typed = text.strip()
+    try:
+        url = URL(typed if "://" in typed else f"http://{typed}")
+        usable = url.scheme in _SCHEMES and bool(url.host) and url.port != 0 and " " not in typed
+    except ValueError:
+        usable = False
+    if usable and (url.user or url.password or url.query_string):
+        raise InputError("the cloud's URL may hold no password or query: pass a key with --api-key")
+    if not usable:
+        raise InputError(f"{typed!r} is not an http, https, ws or wss URL, such as http://127.0.0.1:8765")
+    if "://" not in typed and not is_loopback(url.host or ""):  # Guessing http could send a key in the clear.
+        raise InputError(f"the cloud's URL needs a scheme: https://{typed} or http://{typed}")
+    return url.with_scheme(_SCHEMES[url.scheme]).with_path(url.raw_path.rstrip("/"), encoded=True)
+
+
+class Cloud:
+    def __init__(self, url: str, api_key: str | None, ca_file: str | Path | None, heartbeat_s: float) -> None:
+        self.url, self.heartbeat_s = parse_url(url), heartbeat_s
+        self.goodbyes: set[asyncio.Task[None]] = set()
+        self._session: aiohttp.ClientSession | None = None
+        self._timeout_s = max(2.0, 3 * heartbeat_s)
+        self._options: dict[str, Any] = {}
+        if api_key:
+            self._options["headers"] = {"Authorization": f"Bearer {clean_key(api_key)}"}
+        if (proxy := getproxies().get(self.url.scheme)) and not proxy_bypass(f"{self.url.host}:{self.url.port}"):
+            self._options["proxy"] = proxy if "://" in proxy else f"http://{proxy}"
+        if ca_file:
+            try:
+                self._options["ssl"] = ssl.create_default_context(cafile=ca_file)
+            except OSError as error:
+                raise InputError(f"cannot read {ca_file} as PEM certificates: {error.strerror}") from None
+
+    def hang_up(self, closing: Coroutine[Any, Any, None]) -> None:
+        """Closing a WebSocket takes a round trip, which no answer should wait for."""
+        task = asyncio.create_task(closing)
+        self.goodbyes.add(task)
+        task.add_done_callback(self.goodbyes.discard)
+
+    async def close(self) -> None:
+        if self.goodbyes:
+            await asyncio.wait(self.goodbyes, timeout=0.1)
+        if self._session:
+            await self._session.close()
+        self._session = None
+
+    async def info(self) -> Info:
+        try:
+            fields = json.loads(await self._get("v1/info"))
+            if VERSION not in (versions := fields["protocol_versions"]):
+                older = "this machine" if max(versions) > VERSION else "the verifier"
+                raise LinkError(
+                    f"the verifier speaks protocol {max(versions)}, not {VERSION}: upgrade sqs-sd on {older}"
+                )
+            return Info.from_json(fields)
+        except (ValueError, KeyError, TypeError):
+            raise LinkError(f"{self.url} answers, but not as sqs-cloud does: check the URL") from None
+
+    async def tokenizer(self) -> Tokenizer:
+        body = await self._get("v1/tokenizer")
+        try:
+            return Tokenizer.from_buffer(body)
+        except ValueError as error:
+            raise LinkError(f"cannot read the verifier's tokenizer ({error}): upgrade `tokenizers`") from None
+
+    async def connect(self) -> aiohttp.ClientWebSocketResponse:
+        with self._translated():
+            opening = self._http().ws_connect(
+                self.url / "v1/generate",
+                autoping=False,  # The link times pongs.
+                max_msg_size=MAX_FRAME,
+                timeout=aiohttp.ClientWSTimeout(ws_close=1),
+                **self._options,
+            )
+            return await asyncio.wait_for(opening, self._timeout_s)
+
+    def _http(self) -> aiohttp.ClientSession:
+        if self._session is None:
+            timeout = aiohttp.ClientTimeout(connect=self._timeout_s, sock_read=self._timeout_s)
+            self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=timeout)
+        return self._session
+
+    async def _get(self, route: str) -> bytes:
+        with self._translated():
+            async with self._http().get(self.url / route, allow_redirects=False, **self._options) as response:
+                body = bytearray()
+                async for chunk in response.content.iter_any():
+                    body += chunk
+                    if len(body) > _MAX_BODY:
+                        raise LinkError(f"{self.url} sent over {_MAX_BODY} bytes: check the URL")
+                if response.status != 200:
+                    raise self._refusal(response.status, response.headers, bytes(body))
+                return bytes(body)
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except aiohttp.ClientHttpProxyError as error:
+            raise LinkError(f"the proxy refused to reach {self.url} (HTTP {error.status})") from None
+        except aiohttp.WSServerHandshakeError as error:
+            raise self._refusal(error.status, error.headers or {}, b"") from None
+        except aiohttp.ClientConnectorCertificateError as error:
+            reason = getattr(error.certificate_error, "verify_message", "it is invalid")
+            raise LinkError(f"cannot trust {self.url} ({reason}): name its authority with --ca-file") from None
+        except aiohttp.ClientConnectorSSLError:
+            raise LinkError(f"{self.url} does not speak TLS: try http://") from None
+        except (aiohttp.ClientError, OSError, asyncio.TimeoutError) as error:
+            cause = "timed out" if isinstance(error, asyncio.TimeoutError) else type(error).__name__
+            if isinstance(error, aiohttp.ClientConnectorError):
+                cause = "no such host" if isinstance(error, aiohttp.ClientConnectorDNSError) else "cannot connect"
+                cause += " (through the proxy)" * ("proxy" in self._options)
+            raise TransientError(f"cannot reach {self.url}: {cause}; check the URL, and that sqs-cloud runs") from None
+
+    def _refusal(self, status: int, headers: Any, body: bytes) -> LinkError:
+        try:
+            detail = f": {json.loads(body)['error']}"[:300]
+        except (ValueError, KeyError, TypeError):
+            detail = ""
+        message = f"{self.url} answered HTTP {status}{detail}"
+        if status in (429, 502, 503, 504):
+            advice = headers.get("Retry-After", "")
+            return TransientError(message, min(float(advice), 60) if advice.isdecimal() else 0)
+        mend = "pass a valid key with --api-key or SQS_API_KEY" if status == 401 else "check the URL"
+        return LinkError(f"{message}; {mend}")

@@ -1,0 +1,15 @@
+"""Defaults, in a module that imports nothing so that --help is quick. docs/benchmarks.md gives their grounds."""
+
+SCHEMES = ("auto", "coupled", "c-sqs", "k-sqs", "qs", "cloud", "local")
+SCHEME = "auto"
+CLOUD = "http://127.0.0.1:8765"
+MAX_TOKENS = 256
+TEMPERATURE = 0.7
+PATIENCE_S = 30.0
+
+KEEP = 8
+RESOLUTION = 100
+BUDGET = 5000
+ALPHA = 0.05
+ETA = 0.01
+BETA = 0.02

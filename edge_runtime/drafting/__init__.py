@@ -1,0 +1,35 @@
+"""What the edge proposes. Nothing here has a socket, a thread or a clock: the caller passes the time."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from sqs_core.wire import messages as m
+
+FRAME_OVERHEAD = 58  # Bytes of WebSocket, TCP and IP headers on each uplink frame.
+
+
+@dataclass
+class Timing:
+    """Seconds, kept current by the caller. The defaults stand in when no clock may be consulted."""
+
+    step: float = 0.016  # Of the draft.
+    round_trip: float = 0.03
+    byte: float = 0.0  # Of the uplink.
+    target_pass: float = 0.14
+    row: float = 0.018  # Added to a pass.
+
+
+class Drafter(Protocol):
+    note: str  # Anything that the user should know of how drafting went.
+    wake_at: float | None  # When `poll` may next have something, if no message comes first.
+
+    def reopen(self) -> None:
+        """A new connection has begun: the cloud has forgotten all but the committed text."""
+
+    def receive(self, message: m.Ready | m.Verdict | m.Tokens, tokens: list[int], now: float) -> None: ...
+
+    def poll(self, now: float) -> m.Uplink | None:
+        """The next message to send. It runs no model."""
+
+    def think(self, now: float) -> bool:
+        """Run one step of the draft, if any is worth running."""

@@ -1,0 +1,50 @@
+"""How long a round should be: one more token is worth it if it earns tokens faster than the request does."""
+
+import numpy as np
+
+from edge_runtime.drafting import Timing
+from sqs_core.lattice import Lattice
+from sqs_core.sampling import Floats
+
+_FLOOR = 0.42  # The chance that a token stands when the draft itself gives it none.
+_TYPICAL = 0.72
+_PRIOR = 6.0  # Tokens' worth of belief in those figures.
+_MEMORY = 0.97  # For each round.
+
+
+def claims(logits: Floats, lattice: Lattice) -> dict[int, float]:
+    """The chance that each token of the lattice would stand. Untempered, so that it works at temperature 0 too."""
+    weights = np.exp(logits - logits.max())
+    confidence = np.sqrt(weights[list(lattice.ids)] / weights.sum())
+    return dict(zip(lattice.ids, (_FLOOR + (1 - _FLOOR) * confidence**1.5).tolist(), strict=True))
+
+
+class Length:
+    """It learns from verdicts alone. With a fixed `Timing`, its choices are therefore a function of the text."""
+
+    def __init__(self) -> None:
+        self._hits = self._claimed = 0.0
+        self._rounds, self._tokens, self._drafted, self._steps = 2.0, 5.4, 6.0, 6.0
+
+    def chance(self, claim: float) -> float:
+        return min(0.99, claim * (self._hits + _PRIOR) / (self._claimed + _PRIOR))
+
+    def worth_drafting(self, reach: float, timing: Timing, free: bool) -> bool:
+        """`reach` is the chance that all the round so far stands. A token is `free` if its step has already run."""
+        return reach * self.chance(_TYPICAL) > self._rate(timing) * (timing.row + (0 if free else timing.step))
+
+    def worth_sending(self, reach: float, claim: float, bits: int, timing: Timing) -> bool:
+        return reach * self.chance(claim) > self._rate(timing) * (timing.row + bits / 8 * timing.byte)
+
+    def record(self, claimed: list[float], accepted: int, steps: int) -> None:
+        """Count a verdict on tokens with those claims, of which `steps` kept the cloud waiting for the draft."""
+        self._hits = self._hits * _MEMORY + accepted
+        self._claimed = self._claimed * _MEMORY + sum(claimed[: accepted + 1])
+        self._rounds = self._rounds * _MEMORY + 1
+        self._tokens = self._tokens * _MEMORY + accepted + 1
+        self._drafted = self._drafted * _MEMORY + len(claimed)
+        self._steps = self._steps * _MEMORY + steps
+
+    def _rate(self, timing: Timing) -> float:
+        waiting = self._rounds * (timing.target_pass + timing.round_trip)
+        return self._tokens / (waiting + self._drafted * timing.row + self._steps * timing.step)

@@ -1,0 +1,191 @@
+"""SQS: draft a round, send it, and while the verdict is on its way, run the steps that the next round may need.
+
+Whether a token is sent is settled from its q̂ and the tokens before it, and only then is it drawn. Drafting ahead does
+no more than fill the tree with logits, so it cannot touch the output's distribution.
+"""
+
+from dataclasses import dataclass, replace
+from itertools import islice
+
+from edge_runtime import defaults
+from edge_runtime.drafting import FRAME_OVERHEAD, Timing, schemes
+from edge_runtime.drafting.guess import guess
+from edge_runtime.drafting.length import Length, claims
+from edge_runtime.drafting.tree import Node, Tree
+from edge_runtime.options import Options
+from edge_runtime.results import Stats
+from sqs_core.lattice import Lattice, Proposal, quantise
+from sqs_core.noise import Purpose, round_key
+from sqs_core.sampling import distribution
+from sqs_core.sparsify import TopK, dropped_mass
+from sqs_core.wire import messages as m
+from sqs_core.wire.combinatorial import paper_bits, proposal_bits
+
+_WIDTH = 4  # Leaves in a step ahead.
+_WORTH_A_STEP = 0.01  # The least chance that the next round needs a node.
+
+
+@dataclass(frozen=True)
+class _Described:
+    """A position's q̂, before any token is drawn from it."""
+
+    lattice: Lattice
+    claims: dict[int, float]
+    kept: int
+    dropped: float
+    clipped: float
+    beta: float | None
+    bits: int
+
+    @property
+    def claim(self) -> float:
+        """The chance that a token drawn from it stands."""
+        return sum(self.lattice.probability(token) * claim for token, claim in self.claims.items())
+
+
+class RoundDrafter:
+    def __init__(
+        self, tree: Tree, opening: m.Open, ends: tuple[int, ...], timing: Timing, options: Options, stats: Stats
+    ) -> None:
+        self.note = ""
+        self.wake_at: float | None = None
+        self._tree, self._opening, self._ends, self._timing = tree, opening, ends, timing
+        self._options, self._stats = options, stats
+        self._sparsifier, self._length = schemes.sparsifier(options), Length()
+        self._budget = options.budget or (float("inf") if options.draft_length else defaults.BUDGET)
+        self.reopen()
+
+    def reopen(self) -> None:
+        self._sparsifier.rollback()
+        self._round: list[tuple[Node, _Described]] = []
+        self._sent = self._steps = 0
+        self._tip, self._reach = self._tree.root, 1.0
+        self._due: float | None = None  # When the verdict should come, once the whole round has left.
+        self._foreseen = self._alone = False
+        # Costs stand still within a round. With a seed they are nominal, as they shape the rounds and so the text.
+        self._costs = Timing() if self._options.clockless else replace(self._timing)
+
+    def receive(self, message: m.Ready | m.Verdict | m.Tokens, tokens: list[int], now: float) -> None:
+        if not isinstance(message, m.Verdict):
+            return
+        accepted = sum(node.token == token for (node, _), token in zip(self._round, tokens, strict=False))
+        self._sparsifier.commit(min(len(tokens), len(self._round)))  # The extra token makes no update.
+        self._length.record([about.claims[node.token] for node, about in self._round], accepted, self._steps)
+        for index, (node, about) in enumerate(self._round):
+            self._report(
+                node, about, "accepted" if index < accepted else "rejected" if index < len(tokens) else "unused"
+            )
+        self._tree.commit(tokens)
+        self.reopen()
+
+    def poll(self, now: float) -> m.Draft | m.Alone | None:
+        if self._alone or self._due is not None:
+            return None
+        if not self._tree.fits(self._tree.root):
+            self._alone, self.note = True, "the text passed the draft's context, so the target carried on alone"
+            return m.Alone()
+        complete = self._extend()
+        unsent = self._round[self._sent :]
+        # A frame of its own saves the time that its tokens take on the link, if its headers hide behind a step.
+        seconds = sum(about.bits for _, about in unsent) / 8 * self._timing.byte
+        if not complete and not (seconds > 0.001 and FRAME_OVERHEAD * self._timing.byte < self._timing.step + seconds):
+            return None
+        position, self._sent = self._tree.root.length + self._sent, len(self._round)
+        if complete:
+            self._due = now + self._timing.round_trip + self._timing.target_pass + self._sent * self._timing.row
+        return m.Draft(position % 256, tuple(Proposal(node.token, about.lattice) for node, about in unsent), complete)
+
+    def think(self, now: float) -> bool:
+        if self._alone:
+            return False
+        if self._due is None:
+            self._steps += len(self._tree.expand([self._tip]))
+            return True
+        if now + 2 * self._timing.step > self._due:  # A step in progress would keep the verdict waiting.
+            return False
+        if not self._foreseen:
+            self._foresee()
+        ranked = (node for node, _ in self._tree.likeliest(_WORTH_A_STEP))
+        leaves = list(islice((node for node in ranked if node.logits is None and self._has_next(node)), _WIDTH))
+        for node in self._tree.expand(leaves) if leaves else ():
+            if node is self._tip:
+                self._guess_verdict(node, None, 1.0)
+            else:
+                self._guess_draft(node)
+        return bool(leaves)
+
+    def _extend(self) -> bool:
+        """Draft as far as the logits at hand allow. Return whether the round is complete."""
+        while not self._round or self._worth_drafting():
+            if self._tip.logits is None:
+                return False
+            about = self._describe(self._tip)
+            if self._round and not self._worth_sending(about):
+                break
+            self._tip = self._draw(self._tip, about.lattice)
+            self._round.append((self._tip, about))
+            self._reach *= self._length.chance(about.claims[self._tip.token])
+        return True
+
+    def _worth_drafting(self) -> bool:
+        fixed = self._options.draft_length
+        if len(self._round) == (fixed or m.MAX_ROUND) or not self._has_next(self._tip):
+            return False
+        free = self._tip.logits is not None and not self._options.clockless
+        return bool(fixed) or self._length.worth_drafting(self._reach, self._costs, free)
+
+    def _worth_sending(self, about: _Described) -> bool:
+        if about.bits + sum(earlier.bits for _, earlier in self._round) > self._budget:
+            return False
+        fixed = self._options.draft_length
+        return bool(fixed) or self._length.worth_sending(self._reach, about.claim, about.bits, self._costs)
+
+    def _has_next(self, node: Node) -> bool:
+        return self._tree.fits(node) and node.length + 1 < self._opening.max_length and node.token not in self._ends
+
+    def _describe(self, node: Node) -> _Described:
+        assert node.logits is not None
+        opening, beta = self._opening, getattr(self._sparsifier, "threshold", None)
+        q = distribution(node.logits, opening.sampling)
+        kept = schemes.select(self._sparsifier, q)
+        lattice, clipped = quantise(q, kept, opening.resolution)
+        bits = proposal_bits(len(lattice.ids), opening.vocabulary, opening.resolution)
+        return _Described(lattice, claims(node.logits, lattice), len(kept), dropped_mass(q, kept), clipped, beta, bits)
+
+    def _draw(self, node: Node, lattice: Lattice) -> Node:
+        return node.child(lattice.sample(round_key(self._opening.seed, Purpose.DRAFT, node.text)))
+
+    def _foresee(self) -> None:
+        """Lay out how the round may end: each drafted token stands, or gives way to one of a few corrections."""
+        self._foreseen = True
+        for node, about in self._round:
+            assert node.parent is not None
+            stands = self._length.chance(about.claims[node.token])
+            self._guess_verdict(node.parent, node.token, 1 - stands)
+            node.chance = stands
+        if self._tip.logits is not None:
+            self._guess_verdict(self._tip, None, 1.0)
+
+    def _guess_verdict(self, node: Node, rejected: int | None, weight: float) -> None:
+        assert node.logits is not None
+        key = round_key(self._opening.seed, Purpose.RESAMPLE, node.text)
+        chances = guess(node.logits, self._opening.sampling, key, {} if rejected is None else {rejected: -1e4})
+        for token, chance in chances.items():
+            node.child(token).chance = weight * chance
+
+    def _guess_draft(self, node: Node) -> None:
+        """The sparsifier's state here is only near what it will be, which is good enough for a guess."""
+        about = self._describe(node)
+        child = self._draw(node, about.lattice)
+        child.chance = self._length.chance(about.claims[child.token])
+
+    def _report(self, node: Node, about: _Described, verdict: str) -> None:
+        opening, sends_size = self._opening, not isinstance(self._sparsifier, TopK)
+        formula = paper_bits(about.kept, opening.vocabulary, opening.resolution, sends_size=sends_size)
+        self._stats.paper_bits += formula
+        if self._options.trace:
+            where = {"position": node.length - 1, "token": node.token, "verdict": verdict}
+            sizes = {"kept": about.kept, "support": len(about.lattice.ids), "bits": about.bits, "paper_bits": formula}
+            self._options.trace(
+                where | sizes | {"dropped": about.dropped, "clipped": about.clipped, "beta": about.beta}
+            )

@@ -1,0 +1,160 @@
+"""The committed text and the continuations drafted under it, all in one KV cache.
+
+The cache holds the text (the trunk), and then tree nodes in the order that they were run. A mask shows each node only
+its ancestors, so hopping to another branch costs nothing, and several leaves can share a step.
+"""
+
+import heapq
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import count
+
+import numpy as np
+from numpy.typing import NDArray
+
+from edge_runtime.drafting.model import DraftModel
+from sqs_core.noise import text_hash
+from sqs_core.prefix import shared_prefix
+from sqs_core.sampling import Floats, Sampling, penalise
+
+_CHUNK = 32  # Rows of prefill in a step.
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    token: int
+    parent: "Node | None"
+    length: int  # Of the text that ends with this token.
+    text: int  # The hash of that text.
+    children: dict[int, "Node"] = field(default_factory=dict)
+    logits: Floats | None = None  # For the next token, penalised, once this node has been expanded.
+    chance: float = 0.0  # That this token is the one to follow its parent.
+    sent: int | None = None  # Its number among the hints sent.
+
+    def child(self, token: int) -> "Node":
+        if token not in self.children:
+            self.children[token] = Node(token, self, self.length + 1, text_hash([token], self.text))
+        return self.children[token]
+
+    def path(self) -> list["Node"]:
+        """The nodes from just under the root down to this one."""
+        nodes, node = [], self
+        while node.parent is not None:
+            nodes.append(node)
+            node = node.parent
+        return nodes[::-1]
+
+
+def _dismantle(node: Node) -> None:
+    """Free the logits of a dead branch now. Parents and children refer to each other, so the collector would wait."""
+    dead = [node]
+    while dead:
+        node = dead.pop()
+        dead += node.children.values()
+        node.children, node.logits = {}, None
+
+
+class Tree:
+    """It outlives a request, so that the next one can keep the prefix that they share."""
+
+    def __init__(self, model: DraftModel) -> None:
+        self.tokens: list[int] = []
+        self.root = Node(0, None, 0, 0)
+        self._model = model
+        self._trunk = 0  # How many of the tokens are cached.
+        self._slots: dict[Node, int] = {}  # The cached nodes, in order. There are none until the trunk is whole.
+        self._sampling, self._prompt_length, self._repeatable = Sampling(), 0, True
+
+    @property
+    def branches(self) -> bool:
+        """Whether a step can take several leaves. Masked rows are not bit-identical to plain ones."""
+        return self._model.masks and not self._repeatable
+
+    @property
+    def size(self) -> int:
+        return len(self._slots)
+
+    @property
+    def backlog(self) -> int:
+        return len(self.tokens) - self._trunk
+
+    def start(self, tokens: Sequence[int], sampling: Sampling, prompt_length: int, repeatable: bool) -> None:
+        reusable = self.tokens[: self._trunk] if self._repeatable >= repeatable else []
+        self._trunk = min(shared_prefix(reusable, tokens), len(tokens) - 1)
+        self._hold([])
+        _dismantle(self.root)
+        self.tokens, self.root = list(tokens), Node(tokens[-1], None, len(tokens), text_hash(tokens))
+        self._sampling, self._prompt_length, self._repeatable = sampling, prompt_length, repeatable
+
+    def commit(self, tokens: Sequence[int]) -> None:
+        """Move the root down, and drop all that the new tokens rule out."""
+        joined = []
+        for token in tokens:
+            above, self.root = self.root, self.root.child(token)
+            del above.children[token]
+            self.root.parent = None
+            _dismantle(above)
+            if self.root in self._slots:
+                joined.append(self.root)
+        self.tokens += tokens
+        below = {self.root: None}
+        for node in self._slots:
+            if node.parent in below:
+                below[node] = None
+        self._model.keep(self._trunk, [self._slots[node] for node in [*joined, *list(below)[1:]]])
+        self._trunk += len(joined)
+        self._slots = {node: slot for slot, node in enumerate(list(below)[1:], self._trunk)}
+
+    def fits(self, node: Node) -> bool:
+        """Whether the draft's context has room to expand `node`, padding included."""
+        return node.length < self._model.context
+
+    def likeliest(self, floor: float) -> Iterator[tuple[Node, float]]:
+        """Each node with the chance that the text passes through it, from the root down to `floor`."""
+        order = count()
+        queue = [(-1.0, next(order), self.root)]
+        while queue:
+            reach, _, node = heapq.heappop(queue)
+            yield node, -reach
+            for child in node.children.values():
+                if -reach * child.chance >= floor:
+                    heapq.heappush(queue, (reach * child.chance, next(order), child))
+
+    def expand(self, leaves: Sequence[Node]) -> list[Node]:
+        """Run one step, and return the nodes that it gave logits. A long backlog comes first, a chunk at a time."""
+        pending = self.tokens[self._trunk :]
+        if len(pending) > _CHUNK:
+            self._model.run(pending[:_CHUNK], 0, self._repeatable, None)
+            self._trunk += _CHUNK
+            return []
+        rows = list(dict.fromkeys(node for leaf in leaves for node in leaf.path() if node not in self._slots))
+        if not self.branches or len(self.tokens) + len(self._slots) + len(rows) > self._model.context:
+            path = leaves[0].path()
+            self._hold([node for node in path if node in self._slots])
+            rows = [node for node in path if node not in self._slots]
+        for node in rows:
+            self._slots[node] = len(self.tokens) + len(self._slots)
+        scored = [self.root, *rows] if pending else rows
+        fed = pending + [node.token for node in rows]
+        logits = self._model.run(fed, len(scored), self._repeatable, self._visible(len(pending), rows))
+        self._trunk = len(self.tokens)
+        fresh = [(node, row) for node, row in zip(scored, logits, strict=True) if node.logits is None]
+        for node, row in fresh:
+            history = self.tokens + [above.token for above in node.path()] if self._sampling.uses_history else ()
+            node.logits = penalise(row, self._sampling, history, self._prompt_length)
+        return [node for node, _ in fresh]
+
+    def _hold(self, nodes: Sequence[Node]) -> None:
+        self._model.keep(self._trunk, [self._slots[node] for node in nodes])
+        self._slots = {node: slot for slot, node in enumerate(nodes, self._trunk)}
+
+    def _visible(self, pending: int, rows: Sequence[Node]) -> NDArray[np.bool_] | None:
+        """None where the cache is one chain, so that the causal mask is all that is needed."""
+        if not rows or rows[-1].length == len(self.tokens) + len(self._slots):
+            return None
+        total, count = len(self.tokens) + len(self._slots), pending + len(rows)
+        visible = np.tri(count, total, total - count, dtype=np.bool_)
+        visible[pending:, len(self.tokens) :] = False
+        for row, node in enumerate(rows, pending):
+            visible[row, [self._slots[above] for above in node.path()]] = True
+        return visible

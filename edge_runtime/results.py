@@ -1,0 +1,48 @@
+"""What a request gives back."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Origin = Literal["accepted", "corrected", "cloud", "local"]
+
+
+@dataclass
+class Stats:
+    prompt_tokens: int = 0
+    tokens: int = 0
+    passes: int = 0  # Of the target, that gave tokens.
+    drafted: int = 0  # Tokens or hints sent.
+    verified: int = 0  # Those of them that a pass ran.
+    accepted: int = 0
+    resampled: int = 0  # Tokens that replaced a rejected one.
+    uplink_bits: int = 0  # Proposals or hints alone.
+    paper_bits: float = 0.0  # What the paper's formula charges for the same proposals.
+    uplink_bytes: int = 0  # All messages.
+    downlink_bytes: int = 0
+    first_token_s: float = 0.0
+    tokens_per_s: float = 0.0  # After the first token, and any that came with it.
+    reconnects: int = 0
+    model: str = ""  # Whose distribution the text has.
+    precision: str = ""
+    local_from: int | None = None  # The index of the first token that the draft wrote alone, if any.
+    note: str = ""  # Why speculation did not help, or anything else out of the ordinary.
+
+
+@dataclass(frozen=True)
+class Result:
+    text: str
+    token_ids: list[int]  # New tokens only. An end token is here, though not in the text.
+    finish_reason: Literal["stop", "length"]
+    scheme: str
+    seed: int
+    stats: Stats
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One step of a stream: a token, and the text that it completes. The last piece has the result and no token."""
+
+    text: str
+    token_id: int | None = None
+    origin: Origin | None = None
+    result: Result | None = None

@@ -1,0 +1,31 @@
+"""How long to wait before trying the verifier again, and when to give up."""
+
+import asyncio
+import random
+import time
+
+from edge_runtime.cloud import TransientError
+from sqs_core.wire.errors import ProtocolError
+
+_FIRST_S, _LONGEST_S = 0.05, 3.0
+
+
+class Retry:
+    def __init__(self, patience_s: float) -> None:
+        self._patience_s = patience_s
+        self.reset()
+
+    def reset(self) -> None:
+        """There has been progress."""
+        self._deadline: float | None = None
+        self._delay = _FIRST_S
+
+    async def wait(self, error: TransientError | ProtocolError) -> None:
+        """Back off after `error`, or raise once failures have gone on for too long."""
+        now = time.monotonic()
+        self._deadline = self._deadline or now + self._patience_s
+        if now >= self._deadline:
+            raise TransientError(f"gave up after {self._patience_s:g} s: {error}") from None
+        # Jitter keeps the edges of a restarted verifier from all returning at once.
+        await asyncio.sleep(min(max(self._delay, error.retry_after) * random.uniform(1, 1.5), self._deadline - now))
+        self._delay = min(2 * self._delay, _LONGEST_S)

@@ -1,0 +1,69 @@
+"""The thread that runs the draft, and the KV caches that wait there between requests."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+from edge_runtime.drafting.model import OnnxDraft
+from edge_runtime.drafting.tree import Tree
+from sqs_core.model.bundle import Bundle
+from sqs_core.model.decoder import Decoder
+from sqs_core.prefix import shared_prefix
+from sqs_core.wire.messages import Open
+
+T = TypeVar("T")
+
+_MAX_IDLE_TREES = 4
+
+
+async def in_background(task: Callable[[], T]) -> T:
+    """Run a long task, such as an export, on a thread that Ctrl-C need not wait for."""
+    future = Future[T]()
+
+    def run() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(task())
+            except Exception as error:
+                future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return await asyncio.wrap_future(future)
+
+
+class Worker:
+    def __init__(self, bundle: Bundle, threads: int | None, context: int | None) -> None:
+        self.bundle = bundle
+        self._threads, self._context = threads, context
+        self._thread = ThreadPoolExecutor(1, "draft")
+        self._decoder: Decoder | None = None
+        self._idle: list[tuple[int, Tree]] = []  # With the size of vocabulary that each speaks.
+
+    async def call(self, task: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._thread, task)
+
+    def close(self) -> None:
+        self._thread.shutdown(wait=False)
+
+    def decoder(self) -> Decoder:
+        """Loaded on first use, on the worker thread, so that a request need not wait for it."""
+        if self._decoder is None:
+            self._decoder = Decoder(self.bundle, threads=self._threads, context=self._context, masked=True)
+        return self._decoder
+
+    def take_tree(self, opening: Open, repeatable: bool) -> Tree:
+        """Start the idle tree that already holds most of the text. Call it on the worker thread."""
+        self._idle = [entry for entry in self._idle if entry[0] == opening.vocabulary]
+        if self._idle:
+            best = max(self._idle, key=lambda entry: shared_prefix(entry[1].tokens, opening.tokens))
+            self._idle.remove(best)
+            tree = best[1]
+        else:
+            tree = Tree(OnnxDraft(self.decoder(), opening.vocabulary))
+        tree.start(opening.tokens, opening.sampling, opening.prompt_length, repeatable)
+        return tree
+
+    def return_tree(self, opening: Open, tree: Tree) -> None:
+        self._idle = [*self._idle, (opening.vocabulary, tree)][-_MAX_IDLE_TREES:]
