@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from export.precision import Linears
+from export.smoothing import smooth
 from export.transformer import Array, Block, Linear, Norm, Transformer
 from export.writer import Writer, element_type
 
@@ -41,6 +42,8 @@ class Graph:
             self._update = self._lookup(self._model.positions, "positions")
 
     def block(self, index: int, block: Block) -> None:
+        if self._linear.quantised:
+            block = smooth(block, self._model.gated)
         qkv = self._linear(self._norm(block.attention_norm), block.qkv)
         self._update = self._linear(self._attention(index, block, qkv), block.out)
         hidden = self._linear(self._norm(block.mlp_norm), block.up)
