@@ -1,18 +1,20 @@
 """sqs-cloud."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import click
 
 from sqs_core.terminal import Command
+from sqs_core.terminal.flags import F
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _COUNT = {"type": click.IntRange(min=1), "metavar": "N"}
 _SECONDS = {"type": click.FloatRange(min=0, min_open=True), "metavar": "SECONDS"}
 
 
-def _option(*names: str, **settings: Any) -> Any:
+def _option(*names: str, **settings: Any) -> Callable[[F], F]:
     return click.option(*names, show_default=True, **settings)
 
 

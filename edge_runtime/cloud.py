@@ -106,7 +106,8 @@ class Cloud:
                 timeout=aiohttp.ClientWSTimeout(ws_close=1),
                 **self._options,
             )
-            return await asyncio.wait_for(opening, self._timeout_s)
+            socket: aiohttp.ClientWebSocketResponse = await asyncio.wait_for(opening, self._timeout_s)
+            return socket
 
     def _http(self) -> aiohttp.ClientSession:
         if self._session is None:

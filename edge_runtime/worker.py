@@ -65,5 +65,8 @@ class Worker:
         tree.start(opening.tokens, opening.sampling, opening.prompt_length, repeatable)
         return tree
 
+    def forget(self) -> None:
+        self._idle = []
+
     def return_tree(self, opening: Open, tree: Tree) -> None:
         self._idle = [*self._idle, (opening.vocabulary, tree)][-_MAX_IDLE_TREES:]

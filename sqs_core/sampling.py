@@ -79,7 +79,7 @@ def distribution(logits: Floats, sampling: Sampling) -> Floats:
         certain = np.zeros_like(logits)
         certain[best] = 1
         return certain
-    weights = logits - logits[best]
+    weights: Floats = logits - logits[best]
     with np.errstate(over="ignore"):
         weights /= max(sampling.temperature, 1e-30)
     np.exp(weights, out=weights)

@@ -3,13 +3,12 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import click
 
 from edge_runtime import defaults
-
-F = TypeVar("F", bound=Callable[..., Any])
+from sqs_core.terminal.flags import together
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _CLIENT = ("draft", "cloud", "api_key", "ca_file", "threads", "context", "patience")
@@ -19,15 +18,6 @@ def _flag(name: str, kind: Any, metavar: str, meaning: str, default: object = No
     if default is not None:
         more |= {"default": default, "show_default": True}
     return click.option(*name.split(), type=kind, metavar=metavar, help=meaning, show_envvar=True, **more)
-
-
-def _together(*flags: Any) -> Callable[[F], F]:
-    def apply(command: F) -> F:
-        for flag in reversed(flags):
-            command = flag(command)
-        return command
-
-    return apply
 
 
 def _pairs(read: Callable[[str, str], tuple[Any, Any]]) -> Callable[..., dict[Any, Any]]:
@@ -47,7 +37,7 @@ def _template_option(name: str, value: str) -> tuple[str, Any]:
         return name, value
 
 
-client_flags = _together(
+client_flags = together(
     _flag("--draft", str, "BUNDLE_OR_MODEL", "A bundle, or a model to export once into the cache.", envvar="SQS_DRAFT"),
     _flag("--cloud", str, "URL", "The verifier.", defaults.CLOUD, envvar="SQS_CLOUD"),
     _flag("--api-key", str, "KEY", "The verifier's key.", envvar="SQS_API_KEY"),
@@ -58,7 +48,7 @@ client_flags = _together(
     _flag("--context", click.IntRange(min=2), "N", "The longest text to draft for. [default: the draft's]"),
 )
 
-request_flags = _together(
+request_flags = together(
     _flag("--scheme", str, "S", f"{', '.join(defaults.SCHEMES)}, or module:Class.", defaults.SCHEME),
     _flag("--fallback", click.Choice(["local"]), "local", "Let the draft carry on if the cloud is out of reach."),
     _flag("--max-tokens", int, "N", "The longest answer.", defaults.MAX_TOKENS),

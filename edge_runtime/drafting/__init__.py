@@ -20,8 +20,11 @@ class Timing:
 
 
 class Drafter(Protocol):
-    note: str  # Anything that the user should know of how drafting went.
     wake_at: float | None  # When `poll` may next have something, if no message comes first.
+
+    @property
+    def note(self) -> str:
+        """Anything that the user should know of how drafting went."""
 
     def reopen(self) -> None:
         """A new connection has begun: the cloud has forgotten all but the committed text."""

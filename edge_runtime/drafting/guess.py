@@ -9,7 +9,7 @@ from sqs_core.sampling import Floats, Sampling, largest
 
 _CANDIDATES = 64
 _GUESSES = 6
-_DOUBT = 1.1  # How far the target's logits stray from the draft's.
+_DOUBT = 0.9  # How far the target's logits stray from the draft's.
 
 
 def guess(logits: Floats, sampling: Sampling, key: int, nudges: Mapping[int, float]) -> dict[int, float]:

@@ -19,7 +19,7 @@ _WORTH_SENDING = 0.01
 _MAX_NODES = 192
 _MAX_DEPTH = 24
 _COPY_CHANCE = {2: 0.3, 3: 0.45, 4: 0.55, 5: 0.65, 6: 0.7, 7: 0.75, LONGEST_MATCH: 0.88}  # By tokens matched.
-_COPY_NUDGE = 0.25  # Added to the copied token's logit for each token matched.
+_COPY_NUDGE = 0.12  # Added to the copied token's logit for each token matched.
 
 
 class HintDrafter:

@@ -6,8 +6,8 @@ from edge_runtime.drafting import Timing
 from sqs_core.lattice import Lattice
 from sqs_core.sampling import Floats
 
-_FLOOR = 0.42  # The chance that a token stands when the draft itself gives it none.
-_TYPICAL = 0.72
+_FLOOR = 0.3  # The chance that a token stands when the draft itself gives it none.
+_TYPICAL = 0.69
 _PRIOR = 6.0  # Tokens' worth of belief in those figures.
 _MEMORY = 0.97  # For each round.
 
@@ -15,8 +15,8 @@ _MEMORY = 0.97  # For each round.
 def claims(logits: Floats, lattice: Lattice) -> dict[int, float]:
     """The chance that each token of the lattice would stand. Untempered, so that it works at temperature 0 too."""
     weights = np.exp(logits - logits.max())
-    confidence = np.sqrt(weights[list(lattice.ids)] / weights.sum())
-    return dict(zip(lattice.ids, (_FLOOR + (1 - _FLOOR) * confidence**1.5).tolist(), strict=True))
+    confidence = weights[list(lattice.ids)] / weights.sum()
+    return dict(zip(lattice.ids, (_FLOOR + (1 - _FLOOR) * confidence).tolist(), strict=True))
 
 
 class Length:

@@ -1,0 +1,88 @@
+"""The flags and the steps that the benchmarks share."""
+
+import shlex
+import sys
+from collections.abc import Callable, Coroutine, Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from sqs_bench import pairs
+from sqs_bench.links import DIRECT, PRESETS
+from sqs_core.errors import InputError
+from sqs_core.terminal.flags import together
+
+if TYPE_CHECKING:
+    from sqs_bench.journal import Journal
+    from sqs_bench.report import Report
+    from sqs_bench.rig import Pair
+
+COUNT = click.IntRange(min=1)
+LINKS = click.Choice([*PRESETS, DIRECT])
+
+
+class Several(click.ParamType):  # type: ignore[type-arg]
+    """Values of one type, with commas between."""
+
+    name = "A,B"
+
+    def __init__(self, kind: Any) -> None:
+        self._kind = click.types.convert_type(kind)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if not isinstance(value, str):
+            return value
+        return list(dict.fromkeys(self._kind.convert(part.strip(), param, ctx) for part in value.split(",")))
+
+
+output_flags = together(
+    click.option("-o", "--output", type=click.Path(path_type=Path), metavar="DIR", help="[default: results/<command>]"),
+    click.option("--quick", is_flag=True, help="Measure less, to end within a few minutes."),
+    click.option("--fresh", is_flag=True, help="Discard the measurements that DIR already holds."),
+)
+
+pair_flags = together(
+    click.option("--draft", metavar="MODEL", help=f"A bundle or a model. [default: {pairs.REFERENCE[0]}]"),
+    click.option("--target", metavar="MODEL", help=f"For a verifier started here. [default: {pairs.REFERENCE[1]}]"),
+    click.option(
+        "--prompts",
+        type=click.Path(exists=True, dir_okay=False, path_type=Path),
+        help='Plain text, one a line, or JSON Lines with "prompt", "kind" and "raw". [default: 24 model-written ones]',
+    ),
+    click.option("--kinds", type=Several(str), help="Use only prompts of these kinds."),
+    click.option("--max-tokens", type=click.IntRange(min=2), metavar="N", help="For each answer."),
+)
+
+cloud_flags = together(
+    click.option("--cloud", metavar="URL", help="A running verifier, in place of --target. It reads SQS_API_KEY."),
+    click.option("--verifier-flags", metavar="TEXT", default="", help='For sqs-cloud, such as "--backend torch".'),
+)
+
+
+def chosen_pair(flags: Mapping[str, Any], default: tuple[str, str] = pairs.REFERENCE) -> "Pair":
+    from sqs_bench.rig import Pair
+
+    if flags.get("cloud") and (flags["target"] or flags["verifier_flags"]):
+        raise InputError("--cloud names a verifier that is already running: drop --target and --verifier-flags")
+    verifier_flags = tuple(shlex.split(flags.get("verifier_flags", "")))
+    return Pair(flags["draft"] or default[0], flags["target"] or default[1], flags.get("cloud"), verifier_flags)
+
+
+def need_plots() -> None:
+    if not find_spec("matplotlib"):
+        raise InputError('reports need matplotlib: run `pip install ".[bench]"` in the sqs-sd checkout')
+
+
+def conduct(
+    flags: Mapping[str, Any], settings: Mapping[str, Any], run: Callable[["Journal"], Coroutine[Any, Any, "Report"]]
+) -> None:
+    import asyncio
+
+    from sqs_bench.journal import Journal
+
+    name = click.get_current_context().info_name or ""
+    folder = flags["output"] or Path("results", name + "-quick" * flags["quick"])
+    report = asyncio.run(run(Journal(folder, settings, flags["fresh"])))
+    report.write(folder, shlex.join(["sqs-bench", *sys.argv[1:]]))

@@ -1,0 +1,67 @@
+"""sqs-demo."""
+
+import os
+import sys
+
+import click
+
+from sqs_bench import pairs
+from sqs_bench.links import PRESETS
+from sqs_core.terminal import Command, note
+
+_SCHEMES = {"cloud": "the cloud alone", "c-sqs": "SQS rounds", "auto": "coupled hints"}
+_PROMPTS = {
+    False: "Explain in a few sentences why the sky is blue.",
+    True: "The history of the city goes back to",
+}
+
+
+@click.command(cls=Command, name="sqs-demo")
+@click.argument("prompt", required=False)
+@click.option("--small", is_flag=True, help="Use distilgpt2 and gpt2: a quick download, but too alike in size to gain.")
+@click.option("--link", type=click.Choice(list(PRESETS)), default="broadband", show_default=True, help="To emulate.")
+@click.option("--max-tokens", type=click.IntRange(min=2), default=80, show_default=True, metavar="N")
+def main(prompt: str | None, small: bool, link: str, max_tokens: int) -> None:
+    """Answer one PROMPT three ways on this machine, and show their speed side by side.
+
+    The first run downloads SmolLM2's 135M and 1.7B (3.7 GB), and exports them into the cache (2.1 GB).
+    """
+    import asyncio
+
+    from export.store import obtain
+
+    draft, target = (str(obtain(model).folder) for model in (pairs.SMALL if small else pairs.REFERENCE))
+    asyncio.run(_show(draft, target, prompt or _PROMPTS[small], link, max_tokens))
+
+
+async def _show(draft: str, target: str, prompt: str, link: str, max_tokens: int) -> None:
+    from edge_runtime.cli.screen import Screen
+    from sqs_bench.prompts import Prompt
+    from sqs_bench.report import markdown
+    from sqs_bench.rig import Pair, assemble
+
+    note("Starting a verifier on a free port")
+    runs = {}
+    async with assemble(Pair(draft, target), [link]) as rig:
+        note(f"{rig.facts['draft']} drafts for {rig.facts['target']}, over {link} ({PRESETS[link].rtt_ms:g} ms)")
+        note(f"Prompt: {prompt}")
+        for scheme, title in _SCHEMES.items():
+            click.secho(f"\n{scheme}: {title}", bold=True)
+            screen = Screen(sys.stdout.isatty() and not os.environ.get("NO_COLOR"), scheme)
+            runs[scheme] = await rig.run(
+                Prompt(prompt, "", False), link, screen.show, scheme=scheme, max_tokens=max_tokens, seed=1
+            )
+            screen.end()
+    table = [
+        {
+            "scheme": scheme,
+            "tokens/s": f"{run['tokens_per_s']:.1f}",
+            "× cloud": f"{run['tokens_per_s'] / runs['cloud']['tokens_per_s']:.2f}",
+            "tokens": str(run["tokens"]),
+            "passes": str(run["passes"]),
+            "uplink bits a draft": f"{run['uplink_bits'] / run['drafted']:.0f}" if run["drafted"] else "",
+        }
+        for scheme, run in runs.items()
+    ]
+    click.echo(f"\n{markdown(table)}")
+    note("Every answer has the target's exact distribution. One prompt is noisy: `sqs-bench compare` gives intervals.")

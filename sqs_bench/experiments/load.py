@@ -1,0 +1,188 @@
+"""Many edges on one verifier."""
+
+import asyncio
+import os
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
+
+from sqs_bench.journal import Journal, Record
+from sqs_bench.links import DIRECT
+from sqs_bench.prompts import Prompt
+from sqs_bench.report import Report, Section, plots
+from sqs_bench.rig import Pair, Rig, assemble, measure
+from sqs_bench.summary import Estimate, Runs, per, percentile, where
+from sqs_core.errors import SqsError
+
+_MEMORY_SAMPLES = 10
+
+
+@dataclass(frozen=True)
+class Load:
+    pair: Pair
+    prompts: Sequence[Prompt]
+    clients: Sequence[int]
+    schemes: Sequence[str]  # The baseline first.
+    seeded: Sequence[bool]
+    requests: int  # For each client.
+    rounds: int
+    options: Mapping[str, Any]
+
+    async def run(self, journal: Journal) -> Report:
+        plan = {
+            f"round {turn + 1}, {clients} clients, {'un' * (not seeded)}seeded, {scheme}": (
+                turn,
+                clients,
+                seeded,
+                scheme,
+            )
+            for turn in range(self.rounds)
+            for seeded in self.seeded
+            for clients in self.clients
+            for scheme in self.schemes[:: -1 if turn % 2 else 1]
+        }
+        if any(name not in journal for name in plan):
+            async with assemble(self.pair, [DIRECT]) as rig:
+                journal["facts"] = rig.facts
+                await journal.complete([(name, partial(self._burst, rig, *step)) for name, step in plan.items()])
+        return self._report([journal[name] for name in plan], journal["facts"])
+
+    async def _burst(self, rig: Rig, turn: int, clients: int, seeded: bool, scheme: str) -> Record:
+        """Each edge has its own socket and KV cache, and sends its requests one after another."""
+        runs: list[Record] = []
+        errors, memory, arrivals = Counter[str](), list[float](), list[float]()
+        total = clients * self.requests
+        spans: list[tuple[float, float]] = []  # For each edge, from its first token to its last.
+
+        async def edge(number: int) -> None:
+            own: list[float] = []
+            for index in range(turn * total + number, (turn + 1) * total, clients):
+                try:
+                    runs.append(
+                        await measure(
+                            rig.client(DIRECT),
+                            self.prompts[index % len(self.prompts)],
+                            lambda piece: None if piece.result else own.append(time.monotonic()),
+                            **{**self.options, "scheme": scheme, "seed": index, "repeatable": seeded},
+                        )
+                    )
+                except SqsError as error:
+                    errors[str(error)] += 1
+                if (len(runs) + errors.total()) % max(1, total // _MEMORY_SAMPLES) == 0:
+                    memory.append(await _resident_bytes(rig.url))
+            arrivals.extend(own)
+            spans.extend([(own[0], own[-1])] if own else [])
+
+        started = time.monotonic()
+        await asyncio.gather(*map(edge, range(clients)))
+        seconds = time.monotonic() - started
+        # Steady: from when the last edge has its first token until the first edge has its last.
+        begin, end = max((span[0] for span in spans), default=0), min((span[1] for span in spans), default=0)
+        return {
+            "clients": clients,
+            "seeded": seeded,
+            "scheme": scheme,
+            "seconds": seconds,
+            "steady_s": max(0, end - begin),
+            "steady_tokens": sum(begin + 0.002 < moment <= end + 0.002 for moment in arrivals),
+            **{name: sum(run[name] for run in runs) for name in ("tokens", "passes")},
+            **{name: [run[name] for run in runs] for name in ("first_token_s", "total_s")},
+            "gaps": [gap for run in runs for gap in run["gaps"]],
+            "errors": dict(errors),
+            "resident_bytes": memory,
+        }
+
+    def _report(self, bursts: Runs, facts: Mapping[str, str]) -> Report:
+        rows = [
+            summarise(where(bursts, seeded=seeded), clients, scheme, min(self.clients), self.schemes[0])
+            for seeded in self.seeded
+            for clients in self.clients
+            for scheme in self.schemes
+        ]
+        method = (
+            f"Every edge runs the real draft, and all share the edge's cores. {self.requests} requests an edge, of "
+            f"{self.options['max_tokens']} tokens, in each of {self.rounds} rounds. Steady figures cover the time in "
+            "which every edge is receiving tokens. Overall figures include the prefill before it and the tail after."
+        )
+        sections = []
+        for seeded in self.seeded:
+            own = where(rows, seeded=seeded)
+            series = {
+                scheme: {f"{row['clients']} clients": _exact(row["steady_per_s"]) for row in where(own, scheme=scheme)}
+                for scheme in self.schemes
+            }
+            title = "Seeded" if seeded else "Unseeded"
+            plot = {f"load-{title.lower()}": plots.bars(title, "steady tokens a second, in all", series)}
+            sections.append(Section(title, method, [_row(row) for row in own], plot))
+        errors = sum((Counter(burst["errors"]) for burst in bursts), Counter[str]())
+        sections.append(Section("Errors", table=[{"error": text, "requests": str(n)} for text, n in errors.items()]))
+        sections.append(Section("The verifier's memory through each burst, in MB", table=[*map(_memory_row, bursts)]))
+        outcome = f"{sum(len(burst['total_s']) for burst in bursts)} requests succeeded, and {errors.total()} failed."
+        return Report("Many edges, one verifier", facts, sections, {"summary": rows, "bursts": bursts}, outcome)
+
+
+def summarise(bursts: Runs, clients: int, scheme: str, fewest: int, baseline: str) -> dict[str, Any]:
+    def steady(clients: int, scheme: str) -> float:
+        return per(where(bursts, clients=clients, scheme=scheme), "steady_tokens", "steady_s")
+
+    own = where(bursts, clients=clients, scheme=scheme)
+    return {
+        "seeded": own[0]["seeded"],
+        "clients": clients,
+        "scheme": scheme,
+        "steady_per_s": steady(clients, scheme),
+        "overall_per_s": per(own, "tokens", "seconds"),
+        "to_baseline": steady(clients, scheme) / (steady(clients, baseline) or float("inf")),
+        "to_fewest": steady(clients, scheme) / (steady(fewest, scheme) or float("inf")),
+        "tokens_per_pass": per(own, "tokens", "passes"),
+        **{
+            f"{name}_percentiles": [
+                percentile((x for burst in own for x in burst[name]), rank) for rank in (50, 95, 99)
+            ]
+            for name in ("first_token_s", "gaps", "total_s")
+        },
+    }
+
+
+def _exact(value: float) -> Estimate:
+    return Estimate(value, value, value)
+
+
+def _row(row: Mapping[str, Any]) -> dict[str, str]:
+    def spread(name: str) -> str:
+        return ", ".join(f"{value:.2f}" for value in row[f"{name}_percentiles"])
+
+    return {
+        "clients": str(row["clients"]),
+        "scheme": row["scheme"],
+        "steady tokens/s": f"{row['steady_per_s']:.1f}",
+        "× cloud": f"{row['to_baseline']:.2f}",
+        "× fewest clients": f"{row['to_fewest']:.2f}",
+        "overall tokens/s": f"{row['overall_per_s']:.1f}",
+        "tokens a pass": f"{row['tokens_per_pass']:.2f}",
+        "first token, s: p50, p95, p99": spread("first_token_s"),
+        "gap, s": spread("gaps"),
+        "request, s": spread("total_s"),
+    }
+
+
+def _memory_row(burst: Mapping[str, Any]) -> dict[str, str]:
+    samples = ", ".join(f"{size / 1e6:.0f}" for size in burst["resident_bytes"] if size)
+    return {"clients": str(burst["clients"]), "scheme": burst["scheme"], "resident": samples}
+
+
+async def _resident_bytes(url: str) -> float:
+    """0 where the verifier does not say."""
+    headers = {"Authorization": f"Bearer {key.strip()}"} if (key := os.environ.get("SQS_API_KEY")) else {}
+    try:
+        async with aiohttp.request("GET", f"{url}/metrics", headers=headers, raise_for_status=True) as response:
+            families = {family.name: family for family in text_string_to_metric_families(await response.text())}
+        return float(families["process_resident_memory_bytes"].samples[0].value)
+    except (aiohttp.ClientError, KeyError):
+        return 0

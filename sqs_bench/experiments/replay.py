@@ -1,0 +1,52 @@
+"""What a sparsifier would do on a given text, worked out from both models' distributions with no sampling noise."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from cloud_verifier.backends import Backend, Work
+from edge_runtime.drafting.model import DraftModel
+from sqs_core.lattice import quantise
+from sqs_core.sampling import Floats, Sampling, distribution, largest
+from sqs_core.sparsify import Sparsifier, dropped_mass
+from sqs_core.wire.combinatorial import proposal_bits
+
+_READ = 1024  # p is read at the draft's likeliest tokens only. No lattice reaches past them.
+
+
+@dataclass(frozen=True)
+class Position:
+    q: Floats
+    p: dict[int, float]
+
+    @property
+    def mismatch(self) -> float:
+        """TV(q, p), overstated by at most the draft's mass beyond the tokens read."""
+        return max(0.0, 1 - sum(min(float(self.q[token]), chance) for token, chance in self.p.items()))
+
+
+def score(draft: DraftModel, target: Backend, tokens: Sequence[int], count: int, sampling: Sampling) -> list[Position]:
+    """Both distributions for each of the last `count` tokens."""
+    cache, fed = target.open(), tokens[:-1]
+    (rows,) = target.run([Work(cache, fed, 0, count, sampling, len(tokens) - count)])
+    draft.keep(0, [])
+    positions = []
+    for row, logits in enumerate(draft.run(fed, count, False, None)):
+        q = distribution(logits, sampling)
+        positions.append(Position(q, {token: rows.probability(row, token) for token in largest(q, _READ).tolist()}))
+    target.release(cache)
+    return positions
+
+
+def expect(positions: Sequence[Position], sparsifier: Sparsifier, resolution: int) -> dict[str, float]:
+    """Means over the positions: the chance of a rejection, TV(q̂, p), and what a token costs to describe."""
+    figures = []
+    for position in positions:
+        q = position.q
+        kept = sparsifier.select(q)
+        sparsifier.commit(1)
+        lattice, _ = quantise(q, kept, resolution)
+        overlap = sum(min(lattice.probability(token), position.p.get(token, 0)) for token in lattice.ids)
+        figures.append((1 - overlap, proposal_bits(len(lattice.ids), len(q), resolution), dropped_mass(q, kept)))
+    return dict(zip(("rejection", "bits", "dropped"), np.mean(figures, axis=0).tolist(), strict=True))

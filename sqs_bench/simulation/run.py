@@ -1,0 +1,136 @@
+"""One request between the edge's and the verifier's state machines, with frames on a virtual link."""
+
+import heapq
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import count
+
+from cloud_verifier.backends import Backend
+from cloud_verifier.batching import Batch, Batcher, Job, padded_rows
+from cloud_verifier.caches import Caches
+from cloud_verifier.costs import PassCosts
+from cloud_verifier.request import Request, read_open
+from edge_runtime.drafting import FRAME_OVERHEAD, Drafter, Timing
+from edge_runtime.drafting.hints import HintDrafter
+from edge_runtime.drafting.rounds import RoundDrafter
+from edge_runtime.drafting.tree import Tree
+from edge_runtime.exchange import Exchange
+from edge_runtime.options import Options
+from edge_runtime.results import Stats
+from sqs_bench.simulation.models import TableDraft
+from sqs_core.wire import messages as m
+
+Tamper = Callable[[m.Uplink], Iterable[tuple[float, m.Uplink]]]  # What arrives for a message, and how much later.
+
+_DRAFT_ROW = 0.14  # What each further row adds to a draft step, as a share of the step.
+
+
+@dataclass
+class Outcome:
+    tokens: list[int] = field(default_factory=list)
+    times: list[float] = field(default_factory=list)
+    stats: Stats = field(default_factory=Stats)
+    steps: int = 0  # Of the draft.
+    longest_queue: float = 0.0  # Seconds that a frame waited for the uplink.
+
+    @property
+    def tokens_per_s(self) -> float:
+        return sum(time > self.times[0] for time in self.times) / (self.times[-1] - self.times[0])
+
+
+class Simulation:
+    def __init__(
+        self,
+        opening: m.Open,
+        options: Options,
+        draft: TableDraft,
+        backend: Backend,
+        timing: Timing,
+        tamper: Tamper = lambda message: [(0, message)],
+    ) -> None:
+        self._outcome = Outcome()
+        self._draft, self._backend, self._timing, self._tamper = draft, backend, timing, tamper
+        self._now = self._uplink_free = 0.0
+        self._events: list[tuple[float, int, Callable[[], None]]] = []
+        self._order = count()
+        self._exchange = Exchange(opening, self._outcome.stats)
+        self._request = Request(read_open(self._exchange.open(), backend.info), backend.info, opening.mode)
+        self._costs = PassCosts({1: timing.target_pass, 2: timing.target_pass + timing.row})
+        self._batcher = Batcher(backend, self._costs, Caches(backend, backend.free_bytes(), 0, backend.release))
+        self._batcher.jobs.append(Job(self._request))
+        self._edge_busy = self._cloud_busy = False
+        self._inbox: list[tuple[m.Ready | m.Verdict | m.Tokens, list[int], float]] = []
+        self._drafter: Drafter | None = None
+        if options.scheme != "cloud":
+            tree, in_rounds = Tree(draft), opening.mode == m.Mode.ROUNDS
+            tree.start(opening.tokens, opening.sampling, opening.prompt_length, in_rounds and options.clockless)
+            shared = tree, opening, () if opening.ignore_eos else backend.info.vocabulary.end_tokens, replace(timing)
+            self._drafter = RoundDrafter(*shared, options, self._outcome.stats) if in_rounds else HintDrafter(*shared)
+
+    def run(self) -> Outcome:
+        self._reply(m.Ready(self._request.mode, 0, 0))
+        while not self._exchange.finish:
+            self._cloud()
+            self._edge()
+            self._now, _, event = heapq.heappop(self._events)
+            event()
+        if self._drafter:
+            for news in self._inbox:
+                self._drafter.receive(*news)
+            self._outcome.stats.note = self._drafter.note
+        return self._outcome
+
+    def _after(self, seconds: float, event: Callable[[], None]) -> None:
+        heapq.heappush(self._events, (self._now + seconds, next(self._order), event))
+
+    def _edge(self) -> None:
+        if self._drafter is None or self._edge_busy:
+            return
+        while self._inbox:
+            self._drafter.receive(*self._inbox.pop(0))
+        while (message := self._drafter.poll(self._now)) is not None:
+            self._send(message)
+        before = self._draft.rows
+        if self._drafter.think(self._now):
+            self._edge_busy = True
+            self._outcome.steps += 1
+            self._after(self._timing.step * (1 + _DRAFT_ROW * (self._draft.rows - before - 1)), self._step_ends)
+        elif (wake_at := self._drafter.wake_at) and all(event[0] > wake_at + 1e-8 for event in self._events):
+            self._after(wake_at - self._now + 1e-9, lambda: None)
+
+    def _step_ends(self) -> None:
+        self._edge_busy = False
+
+    def _send(self, message: m.Uplink) -> None:
+        size = len(self._exchange.send(message)) + FRAME_OVERHEAD
+        self._outcome.longest_queue = max(self._outcome.longest_queue, self._uplink_free - self._now)
+        self._uplink_free = max(self._uplink_free, self._now) + size * self._timing.byte
+        for delay, arriving in self._tamper(message):
+            seconds = self._uplink_free - self._now + self._timing.round_trip / 2 + delay
+            self._after(seconds, partial(self._arrives, self._request.codec.encode(arriving)))
+
+    def _arrives(self, frame: bytes) -> None:
+        self._request.receive(frame, self._now)
+
+    def _cloud(self) -> None:
+        if not self._cloud_busy and (batch := self._batcher.next_batch()):
+            self._cloud_busy = True
+            self._after(self._costs.seconds(padded_rows(*batch[0])), partial(self._pass_ends, batch))
+
+    def _pass_ends(self, batch: Batch) -> None:
+        ((job, plan),) = batch
+        (rows,) = self._backend.run([job.work(plan)])
+        self._cloud_busy = False
+        if message := self._request.apply(plan, plan.decide(rows), self._now):
+            self._reply(message)
+
+    def _reply(self, message: m.Downlink) -> None:
+        self._after(self._timing.round_trip / 2, partial(self._heard, self._request.codec.encode(message)))
+
+    def _heard(self, frame: bytes) -> None:
+        message, arrival = self._exchange.receive(frame)
+        tokens = [token for token, _ in arrival]
+        self._outcome.tokens += tokens
+        self._outcome.times += [self._now] * len(tokens)
+        self._inbox.append((message, tokens, self._now))
