@@ -36,6 +36,8 @@ def _option(*names: str, **settings: Any) -> Callable[[F], F]:
 @_option("--device", metavar="D", help="cpu, cuda (every GPU present) or cuda:N.")
 @_option("--threads", **_COUNT, help="[default: one for each core]")
 @_option("--context", type=click.IntRange(min=2), metavar="N", help="The longest text. [default: the model's]")
+@_option("--max-batch", **_COUNT, help="Requests in one pass. [default: 8 for onnx, 32 for torch]")
+@_option("--trust-remote-code", is_flag=True, help="Let torch run code from the model's repository.")
 @_option("--cache-mb", **_COUNT, help="The cap on KV memory, in MiB. [default: half of what is free]")
 @_option(
     "--keep-caches",

@@ -42,7 +42,9 @@ class Scheduler:
     def __init__(self, backend: Backend, costs: PassCosts, limits: Limits, worker: Executor, metrics: Metrics) -> None:
         self._backend, self._costs, self._worker, self._metrics = backend, costs, worker, metrics
         # The worker takes tasks in order, so a cache is never released under a running pass.
-        self._caches = Caches(backend, limits.cache_bytes, limits.kept_caches, lambda c: worker.submit(backend.release, c))
+        self._caches = Caches(
+            backend, limits.cache_bytes, limits.kept_caches, lambda c: worker.submit(backend.release, c)
+        )
         self._batcher = Batcher(backend, costs, self._caches)
         self._wake = asyncio.Event()
         self._news: dict[Job, asyncio.Event] = {}

@@ -38,6 +38,7 @@ class AsyncClient:
         *,
         api_key: str | None = None,
         ca_file: str | Path | None = None,
+        provider: str = "auto",
         threads: int | None = None,
         context: int | None = None,
         patience: float = defaults.PATIENCE_S,
@@ -45,7 +46,7 @@ class AsyncClient:
         url = cloud or os.environ.get("SQS_CLOUD") or defaults.CLOUD
         self._cloud = Cloud(url, api_key or os.environ.get("SQS_API_KEY"), ca_file, heartbeat_s=patience / 6)
         self._draft = draft or os.environ.get("SQS_DRAFT")
-        self._threads, self._context, self._patience = threads, context, patience
+        self._provider, self._threads, self._context, self._patience = provider, threads, context, patience
         self._timing = Timing()
         self._setting_up = asyncio.Lock()
         self._worker: Worker | None = None
@@ -125,8 +126,8 @@ class AsyncClient:
             if self._draft and self._worker is None:
                 from export.store import obtain
 
-                bundle = await in_background(lambda: obtain(str(self._draft)))
-                self._worker = Worker(bundle, self._threads, self._context)
+                bundle = await in_background(lambda: obtain(str(self._draft), provider=self._provider))
+                self._worker = Worker(bundle, self._provider, self._threads, self._context)
             draft, retry = self._worker.bundle if self._worker else None, Retry(self._patience)
             while alone not in self._pairings:
                 try:

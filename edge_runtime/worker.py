@@ -4,12 +4,14 @@ import asyncio
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from typing import TypeVar
 
 from edge_runtime.drafting.model import OnnxDraft
 from edge_runtime.drafting.tree import Tree
 from sqs_core.model.bundle import Bundle
 from sqs_core.model.decoder import Decoder
+from sqs_core.model.providers import choose
 from sqs_core.prefix import shared_prefix
 from sqs_core.wire.messages import Open
 
@@ -34,9 +36,10 @@ async def in_background(task: Callable[[], T]) -> T:
 
 
 class Worker:
-    def __init__(self, bundle: Bundle, threads: int | None, context: int | None) -> None:
+    def __init__(self, bundle: Bundle, provider: str, threads: int | None, context: int | None) -> None:
         self.bundle = bundle
-        self._threads, self._context = threads, context
+        choose(provider, bundle.manifest)  # A provider that cannot work is refused now, not in mid-answer.
+        self._load = partial(Decoder, bundle, provider=provider, threads=threads, context=context, masked=True)
         self._thread = ThreadPoolExecutor(1, "draft")
         self._decoder: Decoder | None = None
         self._idle: list[tuple[int, Tree]] = []  # With the size of vocabulary that each speaks.
@@ -50,7 +53,7 @@ class Worker:
     def decoder(self) -> Decoder:
         """Loaded on first use, on the worker thread, so that a request need not wait for it."""
         if self._decoder is None:
-            self._decoder = Decoder(self.bundle, threads=self._threads, context=self._context, masked=True)
+            self._decoder = self._load()
         return self._decoder
 
     def take_tree(self, opening: Open, repeatable: bool) -> Tree:

@@ -1,125 +1,106 @@
-"""From a checkpoint to a bundle."""
+"""From a checkpoint to a bundle, by the tuned graph where there is one and by optimum where there is not."""
 
-import re
-from collections.abc import Callable
+import errno
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
-from export import checkpoint
+from export import checkpoint, traced
 from export.config import Config, UnsupportedError
-from export.families import FAMILIES
-from export.graph import Graph
-from export.reference import Forward, softmax
+from export.reference import softmax
 from export.samples import CALIBRATION, CHECK
 from export.staging import seal, staged
 from export.tokenizer import read_tokenizer
-from export.transformer import Array, Transformer
-from export.writer import Writer
-from sqs_core.errors import ModelError
+from export.transformer import Array
+from export.tuned import Progress, Tuned, check_family
+from sqs_core.errors import InputError, ModelError
 from sqs_core.model.bundle import MANIFEST, Bundle, Manifest, Reference
 from sqs_core.model.decoder import Decoder
 
-Progress = Callable[[str, int, int], None]  # What is under way, steps done, steps in all.
-
 _SAMPLE_TOKENS, _REFERENCE_ROWS, _REFERENCE_IDS = 192, 16, 32
-# Masks and rotary tables that older checkpoints stored beside their weights.
-_BUFFERS = re.compile(r"\.(attn|attention)\.(masked_)?bias$|\.inv_freq$")
+_CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 
 
-def build(model: str, destination: Path, precision: str, progress: Progress) -> Bundle:
-    """Export `model`, a hub id or a folder."""
-    fields = checkpoint.read_json(checkpoint.locate(model, weights=False) / "config.json")
-    family = _family(model, fields.get("model_type"), fields.get("architectures") or [])
-    folder = checkpoint.locate(model)
-    config, tensors = Config(fields), checkpoint.Tensors(folder)
-    config.one_of("quantization_config", [None], None)
-    transformer = FAMILIES[family](config, tensors)
-    config.refuse_the_rest()
-    if transformer.head_size % (multiple := 8 if transformer.frequencies is None else 16):
-        raise UnsupportedError(f"the tuned graph needs a head size in steps of {multiple}, not {transformer.head_size}")
-    tokenizer, vocabulary = read_tokenizer(folder, config.get("vocab_size"))
-    length = min(_SAMPLE_TOKENS, transformer.context)
-    calibration, sample = (
-        [token for token in tokenizer.encode(text).ids if token < vocabulary.size][:length] or [0]
-        for text in (CALIBRATION, CHECK)
-    )
-
-    with staged(destination) as stage:
-        logits = _write_graph(stage, transformer, precision, calibration, sample, progress)
-        if unused := sorted(name for name in tensors.unread if not _BUFFERS.search(name)):
-            raise UnsupportedError(f"the tuned graph has no use for tensor {unused[0]}, so it would be another model")
-        expected = softmax(logits[:, : vocabulary.size])
-        tokenizer.save(str(stage / "tokenizer.json"), pretty=False)
-        manifest = Manifest(
-            source=checkpoint.display_name(model),
-            revision=checkpoint.revision(folder),
-            family=family,
-            precision=precision,
-            context=transformer.context,
-            layers=transformer.layers,
-            kv_heads=transformer.kv_heads,
-            head_size=transformer.head_size,
-            vocabulary=vocabulary,
-            files={path.stem: seal(path) for path in sorted(stage.iterdir())},
-            reference=_reference(sample, expected),
-            distance=0.0,
-        )
-        (stage / MANIFEST).write_text(manifest.to_json(), encoding="utf-8")
-        manifest = replace(manifest, distance=_distance(Bundle(stage), sample, expected))
-        (stage / MANIFEST).write_text(manifest.to_json(), encoding="utf-8")
-    return Bundle(destination)
-
-
-def _family(model: str, model_type: object, architectures: list[str]) -> str:
-    if architectures and not any(re.search("CausalLM|LMHead|^(GPT2|GPTNeo)Model$", name) for name in architectures):
-        raise ModelError(f"{model} is a {architectures[0]}, not a causal language model")
-    if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise UnsupportedError(
-            f"there is no tuned graph for model_type {model_type!r}, only for {', '.join(FAMILIES)}; "
-            "`sqs-cloud --backend torch` can still serve this model as a target"
-        )
-    return model_type
-
-
-def _write_graph(
-    stage: Path, model: Transformer, precision: str, calibration: list[int], sample: list[int], progress: Progress
-) -> Array:
-    """Return the fp32 logits of `sample`, worked out from the same single reading of the weights."""
-    steps = model.layers + 2
-    with (stage / "weights.bin").open("wb") as weights:
-        writer = Writer(weights)
-        graph, rehearsal, forward = Graph(writer, model, precision), Forward(model, calibration), Forward(model, sample)
-        table = model.embedding()
-        for consumer in (graph, rehearsal, forward):
-            consumer.embed(table)
-        for index in range(model.layers):
-            progress(f"layer {index + 1} of {model.layers}", index, steps)
-            block = model.block(index)
+def build(model: str, destination: Path, precision: str | None, exporter: str, progress: Progress) -> Bundle:
+    """Export `model`, a hub id or a folder. `exporter` is auto, tuned or optimum."""
+    folder = checkpoint.locate(model, weights=False)
+    export = _Export(model, folder, destination, progress)
+    try:
+        if exporter != "optimum" and not traced.exported_graph(folder):
             try:
-                forward.block(block)
-            except ValueError as error:
-                raise ModelError(f"the tensors of layer {index} do not have the shapes in config.json") from error
-            graph.block(index, rehearsal.block(block))
-        progress("output layer", steps - 2, steps)
-        table = model.output()
-        graph.output(table, rehearsal.standardised(model.final_norm))
-    (stage / "graph.onnx").write_bytes(writer.model().SerializeToString())
-    progress("checking against fp32", steps - 1, steps)
-    return forward.output(table)
+                return export.tuned(precision or "int8")
+            except UnsupportedError as error:
+                if exporter == "tuned":
+                    raise
+                if not traced.has_optimum():
+                    raise UnsupportedError(f"{error}; to export it with optimum, {traced.INSTALL}") from None
+        if precision not in (None, "fp32"):
+            raise InputError(f"optimum's graphs are bundled in fp32, not {precision}: drop --precision")
+        return export.traced()
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise ModelError(f"the disk is full: free some space, or write {destination.name} elsewhere") from None
+        raise
 
 
-def _reference(sample: list[int], expected: Array) -> Reference:
-    rows = expected[-_REFERENCE_ROWS:]
-    ids = np.argsort(-rows, axis=1)[:, :_REFERENCE_IDS]
-    logits = np.log(np.maximum(np.take_along_axis(rows, ids, axis=1), 1e-30), dtype=np.float64)
-    return Reference(sample, ids.tolist(), logits.round(5).tolist())
+class _Export:
+    def __init__(self, model: str, folder: Path, destination: Path, progress: Progress) -> None:
+        self._model, self._folder, self._destination, self._progress = model, folder, destination, progress
+        self._fields = checkpoint.read_json(folder / "config.json")
+        checkpoint.check_causal(model, self._fields)
 
+    def tuned(self, precision: str) -> Bundle:
+        check_family(self._fields)
+        tuned = Tuned(self._fields, checkpoint.locate(self._model))
+        model = tuned.model
+        self._read_tokenizer(model.context)
+        with staged(self._destination) as stage:
+            logits = tuned.write(stage, precision, self._encode(CALIBRATION), self._encode(CHECK), self._progress)
+            manifest = self._manifest(stage, "tuned", precision, (model.layers, model.kv_heads, model.head_size))
+            self._finish(stage, manifest, softmax(logits[:, : self._vocabulary.size]))
+        return Bundle(self._destination)
 
-def _distance(bundle: Bundle, sample: list[int], expected: Array) -> float:
-    decoder = Decoder(bundle)
-    logits = decoder.run(decoder.open(), sample, len(sample))
-    if not np.isfinite(logits).all():
-        raise ModelError(f"the model gives NaN or infinite logits in {bundle.manifest.precision}")
-    return float(np.abs(softmax(logits) - expected).sum(axis=1).mean() / 2)
+    def traced(self) -> Bundle:
+        self._read_tokenizer(next(filter(None, map(self._fields.get, _CONTEXT_NAMES)), 2048))
+        with staged(self._destination) as stage:
+            self._progress("with optimum", 0, 2)
+            graph = traced.exported_graph(self._folder) or traced.trace(
+                checkpoint.locate(self._model), stage / "optimum"
+            )
+            self._progress("writing the bundle", 1, 2)
+            self._finish(stage, self._manifest(stage, "traced", "fp32", traced.adopt(graph, stage)), None)
+        return Bundle(self._destination)
+
+    def _read_tokenizer(self, context: int) -> None:
+        self._context = context
+        self._tokenizer, self._vocabulary = read_tokenizer(self._folder, Config(self._fields).get("vocab_size"))
+
+    def _encode(self, text: str) -> list[int]:
+        known = [token for token in self._tokenizer.encode(text).ids if token < self._vocabulary.size]
+        return known[: min(_SAMPLE_TOKENS, self._context)] or [0]
+
+    def _manifest(self, stage: Path, layout: str, precision: str, cache: tuple[int, int, int]) -> Manifest:
+        (stage / "tokenizer.json").write_text(self._tokenizer.to_str(), encoding="utf-8")
+        files = {path.stem: seal(path) for path in sorted(stage.iterdir())}
+        origin = (
+            checkpoint.display_name(self._model),
+            checkpoint.revision(self._folder),
+            str(self._fields.get("model_type")),
+        )
+        reference = Reference(self._encode(CHECK), [], [])
+        return Manifest(*origin, precision, self._context, *cache, self._vocabulary, files, reference, layout=layout)
+
+    def _finish(self, stage: Path, manifest: Manifest, expected: Array | None) -> None:
+        """Run the bundle as a user will, and record what it should give and how far it is from that."""
+        (stage / MANIFEST).write_text(manifest.to_json(), encoding="utf-8")
+        decoder, sample = Decoder(Bundle(stage), provider="cpu"), manifest.reference.tokens
+        if not np.isfinite(logits := decoder.run(decoder.open(), sample, len(sample))).all():
+            raise ModelError(f"the model gives NaN or infinite logits in {manifest.precision}")
+        del decoder  # Windows cannot move a file that is mapped.
+        distance = None if expected is None else float(np.abs(softmax(logits) - expected).sum(axis=1).mean() / 2)
+        rows = (softmax(logits) if expected is None else expected)[-_REFERENCE_ROWS:]
+        ids = np.argsort(-rows, axis=1)[:, :_REFERENCE_IDS]
+        kept = np.log(np.maximum(np.take_along_axis(rows, ids, axis=1), 1e-30), dtype=np.float64).round(5)
+        manifest = replace(manifest, reference=Reference(sample, ids.tolist(), kept.tolist()), distance=distance)
+        (stage / MANIFEST).write_text(manifest.to_json(), encoding="utf-8")

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import re
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +62,14 @@ def _download(model: str, patterns: list[str]) -> Path:
         raise ModelError(f"{model} is not cached, and the hub is out of reach: check the network") from error
 
 
+def check_causal(model: str, config: dict[str, Any]) -> None:
+    names = [str(name) for name in config.get("architectures") or ()]
+    causal = any(re.search("CausalLM|LMHead|ConditionalGeneration|^(GPT2|GPTNeo)Model$", name) for name in names)
+    if config.get("is_encoder_decoder") or (names and not causal):
+        kind = names[0] if names else config.get("model_type")
+        raise ModelError(f"{model} is a {kind}, not a causal language model: choose one for text generation")
+
+
 def display_name(model: str) -> str:
     """A hub id as it is, and a folder without the path that leads to it."""
     folder = Path(model).expanduser()
@@ -75,7 +84,7 @@ def revision(folder: Path) -> str:
     for path in sorted(folder.iterdir()):
         if path.suffix in (".json", ".txt", ".jinja"):
             digest.update(path.read_bytes())
-        elif path.suffix in (".safetensors", ".bin"):
+        elif path.suffix in (".safetensors", ".bin", ".onnx", ".onnx_data"):
             with path.open("rb") as file:
                 for offset in range(0, path.stat().st_size, 1 << 20):
                     file.seek(offset)

@@ -14,11 +14,16 @@ from sqs_core.terminal import Command, note, printable
 @click.option(
     "--precision",
     type=click.Choice(["int8", "int4", "fp16", "fp32"]),
-    default="int8",
-    show_default=True,
-    help="int8 is the fastest on a CPU, and fp32 matches transformers.",
+    help="int8, the default, is the fastest on a CPU. fp16 and int4 are for CUDA. fp32 matches transformers.",
 )
-def main(model: str, output: Path | None, precision: str) -> None:
+@click.option(
+    "--exporter",
+    type=click.Choice(["auto", "tuned", "optimum"]),
+    default="auto",
+    show_default=True,
+    help="auto takes the tuned graph, or optimum for a model that has none.",
+)
+def main(model: str, output: Path | None, precision: str | None, exporter: str) -> None:
     """Turn MODEL, a Hugging Face id or folder, into a bundle for sqs-edge or sqs-cloud.
 
     \b
@@ -29,12 +34,16 @@ def main(model: str, output: Path | None, precision: str) -> None:
     from export.store import export
 
     output = output or Path("models", Path(model).expanduser().absolute().name)
-    bundle = export(model, output, precision)
-    if bundle.manifest.distance > 0.1 and precision != "int4":
+    bundle = export(model, output, precision, exporter)
+    precision, distance = bundle.manifest.precision, bundle.manifest.distance
+    if distance and distance > 0.1 and precision != "int4":
         note(f"warning: this model loses much in {precision}; as a target, prefer --precision fp32")
+    measured = (
+        "not measured for optimum's graphs" if distance is None else f"{distance:.2g} (mean total variation on English)"
+    )
     lines = [
         f"Wrote {output}: {bundle.size / 1e6:,.0f} MB in {precision}.",
-        f"Distance from fp32: {bundle.manifest.distance:.2g} (mean total variation on a sample of English).",
+        f"Distance from fp32: {measured}.",
         "Next, with `sqs-cloud TARGET` running on a larger model that has the same tokenizer:",
         f'  sqs-edge generate "Once upon a time" --draft {shlex.quote(str(output))} --cloud http://127.0.0.1:8765',
     ]

@@ -25,6 +25,9 @@ class Config:
         self._fields = fields
         self._read: set[str] = set()
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._fields
+
     def get(self, name: str, default: Any = _REQUIRED) -> Any:
         """Read an option that the graph implements. Null stands for the default."""
         self._read.add(name)
@@ -47,7 +50,5 @@ class Config:
                 raise self.refusal(name)
 
     def refusal(self, name: str) -> UnsupportedError:
-        return UnsupportedError(
-            f"the tuned graph does not implement {name} = {json.dumps(self._fields.get(name))[:120]} in config.json; "
-            "`sqs-cloud --backend torch` can still serve this model as a target"
-        )
+        value = json.dumps(self._fields.get(name))[:120]
+        return UnsupportedError(f"the tuned graph does not implement {name} = {value} in config.json")

@@ -4,14 +4,16 @@ Only attention looks across rows. A loader can therefore pack several requests o
 those nodes alone.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from export.precision import Linears
+from export.rotation import rotate_values
 from export.smoothing import smooth
 from export.transformer import Array, Block, Linear, Norm, Transformer
-from export.writer import Writer, element_type
+from export.writer import Writer, element_type, integers
 
 _SHARED_DIRECTIONS = 7
 
@@ -31,8 +33,7 @@ class Graph:
         self._rotary: list[str] = []
         if model.frequencies is not None:
             angles = model.angles(model.context)
-            tables = [writer.constant(table.astype(self._dtype)) for table in (np.cos(angles), np.sin(angles))]
-            self._rotary = [*tables, "positions"]
+            self._rotary = [writer.constant(table.astype(self._dtype)) for table in (np.cos(angles), np.sin(angles))]
         # The residual stream is `_stream` + `_update`. The next norm does that addition in its own kernel.
         self._stream = self._update = ""
 
@@ -43,9 +44,11 @@ class Graph:
 
     def block(self, index: int, block: Block) -> None:
         if self._linear.quantised:
-            block = smooth(block, self._model.gated)
+            block = rotate_values(smooth(block, self._model.gated), self._model)
         qkv = self._linear(self._norm(block.attention_norm), block.qkv)
-        self._update = self._linear(self._attention(index, block, qkv), block.out)
+        if block.head_gains:
+            qkv = self._head_norms(qkv, block.head_gains)
+        self._update = self._linear(self._attention(index, block, qkv), block.out, rotated=True)
         hidden = self._linear(self._norm(block.mlp_norm), block.up)
         if self._model.gated:
             gate, value = self._writer.node("Split", [hidden], [None, None], axis=-1, num_outputs=2)
@@ -95,6 +98,17 @@ class Graph:
             f"ms.Skip{op}", [self._update, self._stream, *weights], [None, "", "", None], epsilon=self._model.epsilon
         )
         return normed
+
+    def _head_norms(self, qkv: str, gains: Sequence[Array]) -> str:
+        model, op = self._model, self._op
+        heads = op("Reshape", qkv, integers(1, -1, model.heads + 2 * model.kv_heads, model.head_size))
+        counts = integers(model.heads, model.kv_heads, model.kv_heads)
+        *parts, values = self._writer.node("Split", [heads, counts], [None] * 3, axis=2)
+        parts = [
+            op("SimplifiedLayerNormalization", part, gain.astype(self._dtype), axis=-1, epsilon=model.epsilon)
+            for part, gain in zip(parts, gains, strict=True)
+        ]
+        return op("Reshape", op("Concat", *parts, values, axis=2), integers(1, 0, -1))
 
     def _attention(self, index: int, block: Block, qkv: str) -> str:
         model, writer = self._model, self._writer

@@ -1,26 +1,17 @@
 """How a linear layer is written at each precision."""
 
-import math
 from typing import Any
 
 import numpy as np
 
 from export.config import UnsupportedError
+from export.rotation import hadamard, rotate
 from export.rounding import round_weights
-from export.transformer import Array, Linear
+from export.transformer import Linear
 from export.writer import Writer, integers
 
-_ROTATION = 64
 _INT8_LIMIT = 63  # AVX2 adds pairs of uint8 × int8 products in 16 bits: 2 × 255 × 63 still fits.
 _INT4_GROUP = 32
-
-
-def hadamard(size: int) -> Array:
-    """An orthonormal, symmetric Hadamard matrix. `size` is a power of two."""
-    matrix = np.ones((1, 1), np.float32)
-    while len(matrix) < size:
-        matrix = np.block([[matrix, matrix], [matrix, -matrix]])
-    return matrix / np.float32(math.sqrt(size))
 
 
 class Linears:
@@ -33,27 +24,27 @@ class Linears:
         self._product = {"int8": self._int8, "int4": self._int4}.get(precision, self._float)
         self._rotations: dict[int, str] = {}
 
-    def __call__(self, x: str, layer: Linear) -> str:
+    def __call__(self, x: str, layer: Linear, *, rotated: bool = False) -> str:
+        if self.quantised and not rotated:
+            x, layer = self._rotate(x, layer)
         y = self._product(x, layer)
         return y if layer.bias is None else self._writer.op("Add", y, layer.bias.astype(self.dtype))
 
     def _float(self, x: str, layer: Linear) -> str:
         return self._writer.op("MatMul", x, layer.weight.T.astype(self.dtype, copy=False))
 
-    def _rotate(self, x: str, layer: Linear) -> tuple[str, Array, Array]:
-        """Turn x, the weight and the sample inputs alike. The product stays, and outliers spread over their block."""
-        assert layer.inputs is not None
+    def _rotate(self, x: str, layer: Linear) -> tuple[str, Linear]:
         op, width = self._writer.op, layer.weight.shape[1]
-        size = math.gcd(width, _ROTATION)
+        size = len(block := hadamard(width))
         if size not in self._rotations:
-            self._rotations[size] = self._writer.constant(hadamard(size).astype(self.dtype))
-        blocks = op("MatMul", op("Reshape", x, integers(-1, size)), self._rotations[size])
-        weight, inputs = ((a.reshape(-1, size) @ hadamard(size)).reshape(a.shape) for a in (layer.weight, layer.inputs))
-        return op("Reshape", blocks, integers(1, -1, width)), weight, inputs
+            self._rotations[size] = self._writer.constant(block.astype(self.dtype))
+        turned = op("MatMul", op("Reshape", x, integers(-1, size)), self._rotations[size])
+        return op("Reshape", turned, integers(1, -1, width)), rotate(layer, block)
 
     def _int8(self, x: str, layer: Linear) -> str:
         op = self._writer.op
-        x, weight, inputs = self._rotate(x, layer)
+        weight, inputs = layer.weight, layer.inputs
+        assert inputs is not None
         step = np.maximum(np.abs(weight).max(axis=1), np.float32(1e-30)) / _INT8_LIMIT  # [outputs]
         levels = round_weights(weight, step[:, None], (-_INT8_LIMIT, _INT8_LIMIT), inputs)
         # Each row has its own scale, so a token's result does not depend on the rows beside it.
@@ -65,7 +56,8 @@ class Linears:
     def _int4(self, x: str, layer: Linear) -> str:
         if (width := layer.weight.shape[1]) % _INT4_GROUP:
             raise UnsupportedError(f"int4 needs layers whose width is a multiple of {_INT4_GROUP}, not {width}")
-        x, weight, inputs = self._rotate(x, layer)
+        weight, inputs = layer.weight, layer.inputs
+        assert inputs is not None
         groups = weight.reshape(len(weight), -1, _INT4_GROUP)
         # The largest magnitude maps to −8, the one level that has no opposite.
         extreme = np.take_along_axis(groups, np.abs(groups).argmax(axis=2)[..., None], axis=2)[..., 0]

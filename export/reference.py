@@ -40,7 +40,10 @@ class Forward:
     def standardised(self, norm: Norm) -> Array:
         """The stream as `norm` leaves it before its gain and bias."""
         x = self._stream if norm.bias is None else self._stream - self._stream.mean(axis=1, keepdims=True)
-        return np.asarray(x / np.sqrt((x * x).mean(axis=1, keepdims=True) + np.float32(self._model.epsilon)))
+        return self._scaled(x)
+
+    def _scaled(self, x: Array) -> Array:
+        return np.asarray(x / np.sqrt((x * x).mean(axis=-1, keepdims=True) + np.float32(self._model.epsilon)))
 
     def _norm(self, norm: Norm) -> Array:
         x = self.standardised(norm) * norm.gain
@@ -50,6 +53,8 @@ class Forward:
         model, length = self._model, len(qkv)
         heads = qkv.reshape(length, -1, model.head_size).transpose(1, 0, 2)  # [heads, tokens, head size]
         q, k, v = np.split(heads, [model.heads, model.heads + model.kv_heads])
+        if block.head_gains:
+            q, k = (self._scaled(part) * gain for part, gain in zip((q, k), block.head_gains, strict=True))
         if model.frequencies is not None:
             q, k = _rotate(q, model.angles(length)), _rotate(k, model.angles(length))
         k, v = (np.repeat(part, model.heads // model.kv_heads, axis=0) for part in (k, v))

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from sqs_core.errors import ModelError
 from sqs_core.model.bundle import FORMAT, MANIFEST, Bundle, is_bundle
+from sqs_core.model.providers import precision_for
 
 
 def cache_folder() -> Path:
@@ -16,8 +17,8 @@ def cache_folder() -> Path:
     return (Path(base) if base else Path.home() / ".cache") / "sqs-sd"
 
 
-def obtain(model: str, precision: str | None = None) -> Bundle:
-    """`precision` defaults to a bundle's own, and to int8 for a model."""
+def obtain(model: str, precision: str | None = None, provider: str = "auto", *, traced: bool = True) -> Bundle:
+    """`precision` defaults to a bundle's own, or to what suits the provider. `traced` allows optimum's graphs."""
     folder = Path(model).expanduser()
     if is_bundle(folder):
         bundle = Bundle(folder)
@@ -28,18 +29,20 @@ def obtain(model: str, precision: str | None = None) -> Bundle:
             )
         return bundle
 
-    precision, name = precision or "int8", model
+    if precision is None and precision_for(provider) != "int8":
+        precision = precision_for(provider)
+    name = model
     if folder.is_dir():
         from export.checkpoint import revision
 
         if not (folder / "config.json").is_file():
             raise ModelError(f"{model} has neither a bundle's {MANIFEST} nor a checkpoint's config.json")
         name = f"{folder.resolve().name}-{revision(folder)[:12]}"
-    cached = cache_folder() / f"bundles-{FORMAT}" / f"{re.sub(r'[^A-Za-z0-9._-]', '--', name)}-{precision}"
-    return Bundle(cached) if is_bundle(cached) else export(model, cached, precision)
+    cached = cache_folder() / f"bundles-{FORMAT}" / f"{re.sub(r'[^A-Za-z0-9._-]', '--', name)}-{precision or 'int8'}"
+    return Bundle(cached) if is_bundle(cached) else export(model, cached, precision, "auto" if traced else "tuned")
 
 
-def export(model: str, destination: Path, precision: str) -> Bundle:
+def export(model: str, destination: Path, precision: str | None, exporter: str) -> Bundle:
     """Export with a progress bar on a terminal, and a few lines elsewhere."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
@@ -60,7 +63,7 @@ def export(model: str, destination: Path, precision: str) -> Bundle:
             note(f"Exporting {model}: {doing}")
 
     try:
-        return build(model, destination, precision, show)
+        return build(model, destination, precision, exporter, show)
     finally:
         if console.is_terminal:
             bar.stop()

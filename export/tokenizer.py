@@ -12,9 +12,9 @@ from sqs_core.model.vocabulary import Vocabulary, added_tokens, fingerprint
 _NAMES = ("bos_token", "eos_token", "unk_token", "pad_token", "sep_token", "cls_token", "mask_token")
 
 
-def read_tokenizer(folder: Path, width: int) -> tuple[Tokenizer, Vocabulary]:
+def read_tokenizer(folder: Path, width: int, loaded: Tokenizer | None = None) -> tuple[Tokenizer, Vocabulary]:
     """`width` is the number of rows in the model's output layer."""
-    tokenizer = _load(folder)
+    tokenizer = loaded or _load(folder)
     tokenizer.no_truncation()
     tokenizer.no_padding()
     config = read_json(folder / "config.json")

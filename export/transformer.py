@@ -1,6 +1,6 @@
 """The one description of a decoder that every family is translated into."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -44,6 +44,7 @@ class Block:
     down: Linear
     scale: float  # Multiplies attention scores.
     window: int | None = None  # How many tokens attention sees, the token itself included.
+    head_gains: Sequence[Array] = ()  # For Q and then K, if each of their heads has an RMSNorm: [head size].
 
 
 @dataclass(frozen=True)

@@ -38,13 +38,8 @@ class Writer:
             if known == name:
                 self._graph.initializer.append(numpy_helper.from_array(array, name))
             return known
-        self._weights.write(bytes(-self._weights.tell() % _ALIGNMENT))
         tensor = self._graph.initializer.add(name=name, dims=array.shape, data_type=element_type(array.dtype))
-        tensor.data_location = onnx.TensorProto.EXTERNAL
-        # The loader replaces the location with the name in the manifest.
-        for key, value in (("location", "weights"), ("offset", self._weights.tell()), ("length", array.nbytes)):
-            tensor.external_data.add(key=key, value=str(value))
-        self._weights.write(np.ascontiguousarray(array).data)
+        append_tensor(self._weights, tensor, np.ascontiguousarray(array).data)
         return name
 
     def node(
@@ -66,6 +61,15 @@ class Writer:
     def model(self) -> onnx.ModelProto:
         opsets = [helper.make_opsetid("", _OPSET), helper.make_opsetid(_MICROSOFT, 1)]
         return helper.make_model(self._graph, opset_imports=opsets, ir_version=_IR_VERSION, producer_name="sqs-sd")
+
+
+def append_tensor(weights: BinaryIO, tensor: onnx.TensorProto, data: memoryview) -> None:
+    weights.write(bytes(-weights.tell() % _ALIGNMENT))
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    # The loader replaces the location with the name in the manifest.
+    for key, value in (("location", "weights"), ("offset", weights.tell()), ("length", data.nbytes)):
+        tensor.external_data.add(key=key, value=str(value))
+    weights.write(data)
 
 
 def element_type(dtype: DTypeLike) -> int:

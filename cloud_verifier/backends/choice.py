@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 
 from cloud_verifier.backends import Backend
 from sqs_core.errors import InputError, ModelError
@@ -19,6 +20,12 @@ class Target:
     device: str | None = None
     threads: int | None = None
     context: int | None = None
+    max_batch: int | None = None
+    trust_remote_code: bool = False
+
+    @property
+    def placement(self) -> dict[str, Any]:
+        return {"device": self.device, "threads": self.threads, "context": self.context, "max_batch": self.max_batch}
 
 
 def load(target: Target) -> Backend:
@@ -34,7 +41,7 @@ def load(target: Target) -> Backend:
             return _onnx(target)
         except UnsupportedError as error:
             if not _has_torch():
-                raise ModelError(f"{error}: {_INSTALL}") from None
+                raise ModelError(f"{error}, so it needs the torch backend: {_INSTALL}") from None
     return _torch(target)
 
 
@@ -58,7 +65,8 @@ def _onnx(target: Target) -> Backend:
 
     if target.precision == "bf16":
         raise InputError("the onnx backend has no bf16: use --backend torch")
-    return OnnxBackend(obtain(target.model, target.precision), target.threads, target.context)
+    bundle = obtain(target.model, target.precision, target.device or "auto", traced=target.backend == "onnx")
+    return OnnxBackend(bundle, **target.placement)
 
 
 def _torch(target: Target) -> Backend:
@@ -67,5 +75,5 @@ def _torch(target: Target) -> Backend:
     from cloud_verifier.backends.torch import TorchBackend
 
     return TorchBackend(
-        target.model, precision=target.precision, device=target.device, threads=target.threads, context=target.context
+        target.model, precision=target.precision, trust_remote_code=target.trust_remote_code, **target.placement
     )

@@ -11,7 +11,7 @@ from edge_runtime import defaults
 from sqs_core.terminal.flags import together
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
-_CLIENT = ("draft", "cloud", "api_key", "ca_file", "threads", "context", "patience")
+_CLIENT = ("draft", "cloud", "api_key", "ca_file", "provider", "threads", "context", "patience")
 
 
 def _flag(name: str, kind: Any, metavar: str, meaning: str, default: object = None, **more: Any) -> Any:
@@ -44,6 +44,7 @@ client_flags = together(
     _flag("--api-key-file", _FILE, "FILE", "A file that holds that key."),
     _flag("--ca-file", _FILE, "FILE", "Trust these PEM certificates for https."),
     _flag("--patience", click.FloatRange(min=0.1), "SECONDS", "How long to try to reconnect.", defaults.PATIENCE_S),
+    _flag("--provider", str, "NAME", "For the draft: auto, cpu, cuda, or another of ONNX Runtime's.", "auto"),
     _flag("--threads", click.IntRange(min=1), "N", "For the draft. [default: one for each core]"),
     _flag("--context", click.IntRange(min=2), "N", "The longest text to draft for. [default: the draft's]"),
 )

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from export.checkpoint import Tensors
 from export.config import Config
-from export.families import gpt2, gpt_neo, llama
+from export.families import gpt2, gpt_neo, llama, mistral, qwen
 from export.transformer import Transformer
 
 # By config.json's model_type.
@@ -12,4 +12,7 @@ FAMILIES: dict[str, Callable[[Config, Tensors], Transformer]] = {
     "gpt2": gpt2.read,
     "gpt_neo": gpt_neo.read,
     "llama": llama.read,
+    "mistral": mistral.read,
+    "qwen2": qwen.read_qwen2,
+    "qwen3": qwen.read_qwen3,
 }

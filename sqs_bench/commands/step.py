@@ -44,7 +44,7 @@ def step(model: str, threads: int, contexts: list[int], **flags: Any) -> None:
     if max(contexts) + max(ROWS) > (longest := bundle.manifest.context):
         raise InputError(f"{model} has a context of {longest}: pass --contexts of at most {longest - max(ROWS)}")
     machine.pin(os.getpid(), machine.cores()[-threads:])
-    decoder = Decoder(bundle, threads=threads)
+    decoder = Decoder(bundle, provider="cpu", threads=threads)
     engines: dict[str, Engine] = {TUNED: Tuned(decoder)}
     if flags["optimum"]:
         engines["optimum"] = Optimum(flags["optimum"], threads)

@@ -12,6 +12,7 @@ import numpy as np
 import onnxruntime as ort
 
 from sqs_core.errors import InputError, ModelError
+from sqs_core.model.cache import HostCache, capacity_for
 from sqs_core.model.decoder import Decoder
 
 _REPEATS = 3
@@ -38,7 +39,8 @@ class Tuned:
 
     def passes(self, context: int, sizes: Sequence[int]) -> list[float]:
         cache = self._cache
-        cache.grow(min(self._decoder.context, 2 * (context + max(sizes))))
+        cache.resize(capacity_for(context + max(sizes), self._decoder.context))
+        assert isinstance(cache, HostCache)
         cache.buffer[...] = 0.01  # What the cache holds does not change the time, but untouched pages would.
 
         def run(rows: int) -> None:

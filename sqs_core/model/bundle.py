@@ -44,7 +44,8 @@ class Manifest:
     vocabulary: Vocabulary
     files: Mapping[str, File]  # By role: "graph", "weights" and "tokenizer".
     reference: Reference
-    distance: float  # Mean total variation from fp32 on the sample, as measured at export.
+    distance: float | None = None  # Mean total variation from fp32 on the sample, where the export could measure it.
+    layout: str = "tuned"  # Or "traced", for a graph from optimum.
 
     def to_json(self) -> str:
         return json.dumps({"format": FORMAT, **asdict(self)})
@@ -87,6 +88,7 @@ class Bundle:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.manifest = read_manifest(folder)
+        self._sound: set[str] = set()
         for file in self.manifest.files.values():
             path = folder / file.name
             if not path.is_file():
@@ -102,8 +104,9 @@ class Bundle:
         """Return where a file really lies, once its hash has matched."""
         file = self.manifest.files[role]
         path = self.folder / file.name
-        if sha256(path) != file.sha256:
+        if role not in self._sound and sha256(path) != file.sha256:
             raise ModelError(f"{path} is damaged (its hash is wrong): copy or export the bundle again")
+        self._sound.add(role)
         return path.resolve()
 
     def tokenizer(self) -> Tokenizer:

@@ -1,74 +1,80 @@
-"""Runs a bundle's graph over a KV cache that is updated in place."""
+"""Runs the tuned graph over KV caches that it updates in place."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
 
 import numpy as np
-import onnxruntime as ort
 from numpy.typing import NDArray
 
 from sqs_core.errors import InputError
+from sqs_core.model import providers, rewrites
 from sqs_core.model.bundle import Bundle
+from sqs_core.model.cache import Cache, DeviceCache, HostCache, Place, capacity_for
 from sqs_core.model.session import open_session
+from sqs_core.model.traced import run_traced
 
-_FIRST_CAPACITY = 128
+Logits = NDArray[np.float32]
+
 _HIDDEN = -3e4  # Added to a masked attention score. It fits half precision.
 
 
-def capacity_for(length: int, context: int) -> int:
-    """How many tokens a cache has room for once it holds `length`: a power of two, but no more than `context`."""
-    return min(context, max(_FIRST_CAPACITY, 1 << (length - 1).bit_length()))
+@dataclass(frozen=True)
+class Feed:
+    """Tokens to append to a cache, and how many of the last of them to return logits for.
 
+    ONNX Runtime has other kernels for a lone row. `repeatable` pads one row to two, which makes the logits the same,
+    bit for bit, however the text is cut into passes or packed with others.
 
-class Cache:
-    """The keys and values of one text. To roll back, lower `length`."""
+    `visible` [tokens, cache length + tokens] says which entries each token attends to, itself included, and so fixes
+    its position. By default that is all before it.
+    """
 
-    def __init__(self, buffer: NDArray[np.floating], binding: ort.IOBinding) -> None:
-        self.length = 0
-        self.buffer = buffer  # [2 * layers, kv heads, capacity, head size]
-        self.binding = binding
-
-    def keep(self, start: int, slots: Sequence[int]) -> None:
-        """Keep the first `start` entries, followed by those now at `slots`."""
-        self.length = start + len(slots)
-        if list(slots) != list(range(start, self.length)):
-            self.buffer[:, :, start : self.length] = self.buffer[:, :, slots]
-
-    def free(self) -> None:
-        self.length, self.buffer = 0, self.buffer[:, :, :0].copy()
-
-    def grow(self, capacity: int) -> None:
-        planes, heads, _, head_size = self.buffer.shape
-        grown = np.zeros((planes, heads, capacity, head_size), self.buffer.dtype)
-        grown[:, :, : self.length] = self.buffer[:, :, : self.length]
-        self.buffer = grown
-        for index, plane in enumerate(grown):
-            # One buffer is both past and present, so a pass copies nothing.
-            place = ("cpu", 0, grown.dtype.type, (1, *plane.shape), plane.ctypes.data)
-            name = f"{index // 2}.{('key', 'value')[index % 2]}"
-            self.binding.bind_input(f"past.{name}", *place)
-            self.binding.bind_output(f"present.{name}", *place)
+    cache: Cache
+    tokens: Sequence[int]
+    scored: int
+    repeatable: bool = False
+    visible: NDArray[np.bool_] | None = None
 
 
 class Decoder:
-    """A loaded bundle. With `masked`, it can also run a tree of tokens."""
+    """A loaded bundle, for one thread. It takes up to `slots` feeds a pass, or with `masked` one that may be a tree."""
 
     def __init__(
-        self, bundle: Bundle, *, threads: int | None = None, context: int | None = None, masked: bool = False
+        self,
+        bundle: Bundle,
+        *,
+        provider: str = "auto",
+        threads: int | None = None,
+        context: int | None = None,
+        masked: bool = False,
+        slots: int = 1,
+        profile: Path | None = None,
     ) -> None:
         self.manifest = manifest = bundle.manifest
+        self.provider = providers.choose(provider, manifest)
         self.context = min(context or manifest.context, manifest.context)
-        self.masked = masked
-        self._session = open_session(bundle, threads, masked=masked)
-        self._width: int = self._session.get_outputs()[0].shape[-1]
-        self._dtype = np.dtype(np.float32 if manifest.precision in ("int8", "fp32") else np.float16)
+        tuned = manifest.layout == "tuned"
+        self.masked = masked and tuned and self.provider.short_name == "cpu"  # No other provider takes a mask.
+        self.slots = slots if tuned else 1
+        rewrite = partial(rewrites.pack, slots=slots) if self.slots > 1 else rewrites.add_mask if self.masked else None
+        self.session = open_session(bundle, self.provider, threads, rewrite, profile)
+        self._dtype = np.dtype(np.float16 if manifest.precision in providers.HALF_PRECISIONS else np.float32)
+        self._binding = self.session.io_binding()
+        self._bound: list[list[Place]] = [[] for _ in range(self.slots)]
+        self._idle = [self.open() for _ in range(self.slots - 1)]
+        self._width: int = self.session.get_outputs()[0].shape[-1]
 
     def cache_bytes(self, length: int) -> int:
         m = self.manifest
         return 2 * m.layers * m.kv_heads * m.head_size * self._dtype.itemsize * capacity_for(length, self.context)
 
     def open(self) -> Cache:
-        m = self.manifest
-        return Cache(np.zeros((2 * m.layers, m.kv_heads, 0, m.head_size), self._dtype), self._session.io_binding())
+        shape = 2 * self.manifest.layers, self.manifest.kv_heads, self.manifest.head_size, self._dtype
+        on_cuda = self.provider.short_name == "cuda" and self.manifest.layout == "tuned"
+        return DeviceCache(*shape, ("cuda", self.provider.device)) if on_cuda else HostCache(*shape)
 
     def run(
         self,
@@ -78,41 +84,82 @@ class Decoder:
         *,
         repeatable: bool = False,
         visible: NDArray[np.bool_] | None = None,
-    ) -> NDArray[np.float32]:
-        """Append `tokens` to the cache, and return the logits [scored, vocabulary] after the last `scored` of them.
+    ) -> Logits:
+        """Run one feed, and return its logits [scored, vocabulary]."""
+        return self.run_packed([Feed(cache, tokens, scored, repeatable, visible)])[0]
 
-        `visible` [tokens, cache length + tokens] says which entries each token attends to, itself included, and so
-        fixes its position. By default that is all before it.
+    def run_packed(self, feeds: Sequence[Feed]) -> list[Logits]:
+        for feed in feeds:
+            self._make_room(feed)
+        if self.manifest.layout == "tuned":
+            logits = self._run_tuned(feeds)
+        else:
+            logits = run_traced(self.session, feeds[0].cache, feeds[0].tokens, feeds[0].scored)
+        for feed in feeds:
+            feed.cache.length += len(feed.tokens)
+        ends = np.cumsum([feed.scored for feed in feeds])
+        return np.split(logits[: ends[-1], : self.manifest.vocabulary.size], ends[:-1])
 
-        ONNX Runtime has other kernels for a lone row. `repeatable` pads one row to two, which makes the logits the
-        same, bit for bit, however the text is cut into passes.
-        """
-        start, count = cache.length, len(tokens)
-        if start + count > self.context:
-            raise InputError(f"{start + count} tokens do not fit a context of {self.context}")
-        if repeatable and count == 1 and visible is None and start + 2 <= self.context:
-            tokens = [*tokens, *tokens]
-        total = start + len(tokens)
-        if total > cache.buffer.shape[2]:
-            cache.grow(capacity_for(total, self.context))
+    def _make_room(self, feed: Feed) -> None:
+        if (length := feed.cache.length + len(feed.tokens)) > self.context:
+            raise InputError(f"{length} tokens do not fit a context of {self.context}")
+        if (length := length + self._padding(feed)) > feed.cache.capacity:
+            feed.cache.resize(capacity_for(length, self.context))
 
-        positions = np.arange(start, total) if visible is None else visible.sum(axis=1) - 1
-        wanted = np.arange(count - max(scored, 1), count)  # The graph cannot return no rows.
-        feeds = {
-            "tokens": np.array([tokens], np.int64),
-            "positions": positions.astype(np.int64)[None],
-            "wanted": wanted.astype(np.int64),
-            "last_index": np.array([total - 1], np.int32),
-            "total": np.array([total], np.int32),
-        }
+    def _padding(self, feed: Feed) -> bool:
+        return (
+            feed.repeatable and len(feed.tokens) == 1 and feed.visible is None and feed.cache.length + 1 < self.context
+        )
+
+    def _run_tuned(self, feeds: Sequence[Feed]) -> Logits:
+        tokens: list[int] = []
+        positions: list[int] = []
+        wanted: list[int] = []
+        inputs: dict[str, NDArray[Any]] = {}
+        for slot, feed in enumerate(feeds):
+            first, start, rows = len(tokens), feed.cache.length, len(feed.tokens) + self._padding(feed)
+            tokens += [*feed.tokens, 0][:rows]
+            positions += range(start, start + rows) if feed.visible is None else (feed.visible.sum(axis=1) - 1).tolist()
+            wanted += range(first + len(feed.tokens) - feed.scored, first + len(feed.tokens))
+            inputs |= self._slot(slot, feed.cache, first, rows)
+        for slot in range(len(feeds), self.slots):
+            if not (idle := self._idle[slot - 1]).capacity:
+                idle.resize(1)
+            inputs |= self._slot(slot, idle, 0, 1)
+        wanted = wanted or [0]  # The graph cannot return no rows.
+        inputs |= {"tokens": _longs([tokens]), "positions": _longs([positions]), "wanted": _longs(wanted)}
+        if self.slots > 1:
+            inputs["rows"] = _longs([len(tokens)])
         if self.masked:
-            feeds["mask"] = mask = np.zeros((1, 1, len(tokens), total), self._dtype)
-            if visible is not None:
-                mask[0, 0, ~visible] = _HIDDEN
-        for name, array in feeds.items():
-            cache.binding.bind_cpu_input(name, array)
+            inputs["mask"] = mask = np.zeros((1, 1, len(tokens), feeds[0].cache.length + len(tokens)), self._dtype)
+            if feeds[0].visible is not None:
+                mask[0, 0, ~feeds[0].visible] = _HIDDEN
+
+        for name, array in inputs.items():
+            self._binding.bind_cpu_input(name, array)
         logits = np.empty((1, len(wanted), self._width), np.float32)
-        cache.binding.bind_output("logits", "cpu", 0, np.float32, logits.shape, logits.ctypes.data)
-        self._session.run_with_iobinding(cache.binding)
-        cache.length = start + count
-        return logits[0, :scored, : self.manifest.vocabulary.size]
+        self._binding.bind_output("logits", "cpu", 0, np.float32, logits.shape, logits.ctypes.data)
+        try:
+            self.session.run_with_iobinding(self._binding)
+        except Exception as error:  # ONNX Runtime has no type of its own for this.
+            if "allocate" in str(error) or "bad_alloc" in str(error):
+                raise MemoryError(str(error)) from error
+            raise
+        return logits.reshape(len(wanted), -1)
+
+    def _slot(self, slot: int, cache: Cache, first: int, rows: int) -> dict[str, NDArray[Any]]:
+        """Bind a cache to a slot, and return the slot's other inputs."""
+        suffix = f"@{slot}" * (self.slots > 1)
+        if self._bound[slot] is not cache.places:
+            self._bound[slot] = cache.places
+            for index, place in enumerate(cache.places):
+                name = f"{index // 2}.{('key', 'value')[index % 2]}{suffix}"
+                self._binding.bind_input(f"past.{name}", *place)
+                self._binding.bind_output(f"present.{name}", *place)
+        total = np.array([cache.length + rows], np.int32)
+        span = {f"first{suffix}": _longs([first]), f"stop{suffix}": _longs([first + rows])} if suffix else {}
+        return {f"total{suffix}": total, f"last_index{suffix}": total - 1, **span}
+
+
+def _longs(values: Sequence[Any]) -> NDArray[np.int64]:
+    return np.array(values, np.int64)

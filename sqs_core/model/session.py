@@ -1,57 +1,69 @@
-"""Loads a bundle's graph into ONNX Runtime, adapted to that runtime and to the caller."""
+"""Loads a bundle's graph into ONNX Runtime."""
+
+import contextlib
+import io
+import warnings
+from collections.abc import Callable
+from pathlib import Path
 
 import onnx
 import onnxruntime as ort
 
 from sqs_core.errors import ModelError
 from sqs_core.model.bundle import Bundle
-
-_BIAS_INPUT = 10  # Where GroupQueryAttention takes its attention bias.
-
-
-def runtime() -> str:
-    return f"onnxruntime {ort.__version__}"
+from sqs_core.model.providers import Provider, clashing_wheels, runtime
+from sqs_core.model.rewrites import exclude_self_from_windows
 
 
-def open_session(bundle: Bundle, threads: int | None, *, masked: bool = False) -> ort.InferenceSession:
-    """With `masked`, the graph gains a `mask` input [1, 1, rows, total] that is added to every attention score."""
+def open_session(
+    bundle: Bundle,
+    provider: Provider,
+    threads: int | None,
+    rewrite: Callable[[onnx.GraphProto], None] | None = None,
+    profile: Path | None = None,
+) -> ort.InferenceSession:
     model = onnx.load(bundle.checked("graph"), load_external_data=False)
     weights = bundle.checked("weights")
     for tensor in model.graph.initializer:
         for entry in tensor.external_data:
             if entry.key == "location":
                 entry.value = weights.name
-    attention = [node for node in model.graph.node if node.op_type == "GroupQueryAttention"]
     if tuple(map(int, ort.__version__.split(".")[:2])) < (1, 24):
-        _exclude_self_from_windows(attention)
-    if masked:
-        _add_mask(model.graph, attention)
+        exclude_self_from_windows(model.graph)
+    if rewrite:
+        rewrite(model.graph)
 
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads or 0
     options.log_severity_level = 4  # Failures arrive as exceptions.
-    # The graph is fused as written. Further rewriting slows the load, and could differ between derived graphs.
-    options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.enable_mem_pattern = False
+    if bundle.manifest.layout == "tuned":
+        # It is fused as written. Further rewriting slows the load, and could differ between derived graphs.
+        options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.enable_mem_pattern = False  # A pattern is kept for each shape of input, and there is no end to those.
     options.add_session_config_entry("session.model_external_initializers_file_folder_path", str(weights.parent))
     # Threads may spin between the operators of a pass, but not while the caller waits on the network.
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    if profile:
+        options.enable_profiling, options.profile_file_prefix = True, str(profile)
     try:
-        return ort.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+        session = _start(model, options, provider)
     except Exception as error:  # ONNX Runtime's errors share no narrower base.
-        raise ModelError(f"{runtime()} cannot load {bundle.folder}: {error}") from error
+        raise ModelError(f"{runtime()} cannot load {bundle.folder} on {provider.short_name}: {error}") from error
+    if session.get_providers()[0] != provider.name:
+        mend = clashing_wheels() or "install the libraries that this ONNX Runtime was built for, or choose cpu"
+        raise ModelError(f"{runtime()} could not start its {provider.short_name} provider: {mend}")
+    return session
 
 
-def _exclude_self_from_windows(attention: list[onnx.NodeProto]) -> None:
-    """A bundle's windows count the token itself, as ONNX Runtime does from 1.24 on."""
-    for node in attention:
-        for attribute in node.attribute:
-            if attribute.name == "local_window_size":
-                attribute.i -= 1
-
-
-def _add_mask(graph: onnx.GraphProto, attention: list[onnx.NodeProto]) -> None:
-    element = graph.input[-1].type.tensor_type.elem_type
-    graph.input.append(onnx.helper.make_tensor_value_info("mask", element, [1, 1, "rows", "total"]))
-    for node in attention:
-        node.input.extend([""] * (_BIAS_INPUT - len(node.input)) + ["mask"])
+def _start(model: onnx.ModelProto, options: ort.SessionOptions, provider: Provider) -> ort.InferenceSession:
+    settings = {}
+    # The library prints its complaints on standard output, which is for the model's text.
+    with contextlib.redirect_stdout(io.StringIO()) if provider != Provider() else contextlib.nullcontext():
+        if provider.short_name == "cuda":
+            settings["device_id"] = provider.device
+            ort.preload_dlls()  # It finds CUDA and cuDNN where pip has put them.
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return ort.InferenceSession(
+                model.SerializeToString(), options, [(provider.name, settings)], enable_fallback=0
+            )

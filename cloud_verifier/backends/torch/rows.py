@@ -16,20 +16,20 @@ class TorchRows:
     """The twin of `sqs_core.verify.LogitRows`."""
 
     def __init__(self, logits: Tensor, sampling: Sampling, tokens: Sequence[int], prompt_length: int) -> None:
-        self._logits, self._sampling, self._tokens, self._prompt_length = logits, sampling, tokens, prompt_length
-        self._p: Tensor | None = None
+        logits = (logits.cpu() if logits.is_mps else logits).to(torch.float64, copy=True)  # Apple's GPUs lack float64.
+        self._p = _distributions(_penalised(logits, sampling, tokens, prompt_length), sampling)
 
     def __len__(self) -> int:
-        return len(self._logits)
+        return len(self._p)
 
     def probability(self, row: int, token: int) -> float:
-        value = float(self._distributions()[row, token])
+        value = float(self._p[row, token])
         if math.isnan(value):
             raise ModelError(NOT_FINITE)
         return value
 
     def draw(self, row: int, key: int, minus: Lattice | None = None) -> int:
-        p = self._distributions()[row]
+        p = self._p[row]
         if minus is not None:
             ids, rest = torch.tensor(minus.ids, device=p.device), p.clone()
             rest[ids] = (rest[ids] - p.new_tensor(minus.counts) / minus.resolution).clamp(min=0)
@@ -39,30 +39,25 @@ class TorchRows:
             raise ModelError(NOT_FINITE)
         return token
 
-    def _distributions(self) -> Tensor:
-        """[rows, vocabulary] in float64. A row whose logits are not finite comes out as NaN."""
-        if self._p is None:
-            self._p = _distributions(self._penalised(), self._sampling)
-        return self._p
 
-    def _penalised(self) -> Tensor:
-        sampling, logits = self._sampling, self._logits.to(torch.float64, copy=True)
-        if sampling.logit_bias:
-            ids, biases = zip(*sampling.logit_bias, strict=True)
-            logits[:, list(ids)] += logits.new_tensor(biases)
-        if sampling.uses_history:
-            text = torch.tensor(self._tokens, device=logits.device)
-            for index, row in enumerate(logits):
-                history = text[: len(text) - len(logits) + index + 1]
-                seen, penalty = row[history], sampling.repetition_penalty
-                row[history] = torch.where(seen < 0, seen * penalty, seen / penalty)
-                written = history[self._prompt_length :]
-                counts = torch.zeros_like(row).index_add_(0, written, row.new_ones(len(written)))
-                row -= sampling.presence_penalty * counts.clamp(max=1) + sampling.frequency_penalty * counts
-        return logits
+def _penalised(logits: Tensor, sampling: Sampling, tokens: Sequence[int], prompt_length: int) -> Tensor:
+    if sampling.logit_bias:
+        ids, biases = zip(*sampling.logit_bias, strict=True)
+        logits[:, list(ids)] += logits.new_tensor(biases)
+    if sampling.uses_history:
+        text = torch.tensor(tokens, device=logits.device)
+        for index, row in enumerate(logits):
+            history = text[: len(text) - len(logits) + index + 1]
+            seen, penalty = row[history], sampling.repetition_penalty
+            row[history] = torch.where(seen < 0, seen * penalty, seen / penalty)
+            written = history[prompt_length:]
+            counts = torch.zeros_like(row).index_add_(0, written, row.new_ones(len(written)))
+            row -= sampling.presence_penalty * counts.clamp(max=1) + sampling.frequency_penalty * counts
+    return logits
 
 
 def _distributions(logits: Tensor, sampling: Sampling) -> Tensor:
+    """[rows, vocabulary]. A row whose logits are not finite comes out as NaN."""
     best = logits.amax(dim=1, keepdim=True)
     if sampling.temperature == 0:
         weights = torch.zeros_like(logits).scatter_(1, logits.argmax(dim=1, keepdim=True), 1.0)

@@ -1,0 +1,77 @@
+"""KV caches. One buffer is both a pass's past and its present, so nothing is copied, and a rollback is a length."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+from numpy.typing import NDArray
+
+_FIRST_CAPACITY = 128
+
+Place = tuple[str, int, Any, tuple[int, ...], int]  # Device, its number, dtype, shape and address, as IOBinding takes.
+
+
+def capacity_for(length: int, context: int) -> int:
+    """How many tokens a cache has room for once it holds `length`: a power of two, but no more than `context`."""
+    return min(context, max(_FIRST_CAPACITY, 1 << (length - 1).bit_length()))
+
+
+class Cache(ABC):
+    """A key plane and a value plane for each layer, each [1, kv heads, capacity, head size]."""
+
+    def __init__(self, planes: int, heads: int, head_size: int, dtype: np.dtype[Any]) -> None:
+        self.length = self.capacity = 0
+        self.places: list[Place] = []  # A new list whenever the planes move.
+        self._planes, self._heads, self._head_size, self._dtype = planes, heads, head_size, dtype
+
+    @abstractmethod
+    def resize(self, capacity: int) -> None:
+        """Move to new memory, keeping the first `length` entries."""
+
+    def keep(self, start: int, slots: Sequence[int]) -> None:
+        """Keep the first `start` entries, followed by those now at `slots`."""
+        self.length = start + len(slots)
+        if list(slots) != list(range(start, self.length)):
+            self._gather(start, slots)
+
+    def free(self) -> None:
+        self.length = 0
+        self.resize(0)
+
+    def _gather(self, start: int, slots: Sequence[int]) -> None:
+        raise ValueError("only a cache in the host's memory can hold a tree")
+
+
+class HostCache(Cache):
+    buffer: NDArray[Any]  # [planes, kv heads, capacity, head size]
+
+    def resize(self, capacity: int) -> None:
+        buffer = np.zeros((self._planes, self._heads, capacity, self._head_size), self._dtype)
+        if self.length:
+            buffer[:, :, : self.length] = self.buffer[:, :, : self.length]
+        self.buffer, self.capacity = buffer, capacity
+        self.places = [("cpu", 0, self._dtype.type, (1, *plane.shape), plane.ctypes.data) for plane in buffer]
+
+    def _gather(self, start: int, slots: Sequence[int]) -> None:
+        self.buffer[:, :, start : self.length] = self.buffer[:, :, slots]
+
+
+class DeviceCache(Cache):
+    """It stays on the device, and passes through the host only when it doubles."""
+
+    def __init__(self, planes: int, heads: int, head_size: int, dtype: np.dtype[Any], device: tuple[str, int]) -> None:
+        super().__init__(planes, heads, head_size, dtype)
+        self._device = device
+        self._values: list[ort.OrtValue] = []
+
+    def resize(self, capacity: int) -> None:
+        shape, values = (1, self._heads, capacity, self._head_size), []
+        for index in range(self._planes if capacity else 0):
+            plane = np.zeros(shape, self._dtype)
+            if self.length:
+                plane[:, :, : self.length] = self._values[index].numpy()[:, :, : self.length]
+            values.append(ort.OrtValue.ortvalue_from_numpy(plane, *self._device))
+        self._values, self.capacity = values, capacity
+        self.places = [(*self._device, self._dtype.type, shape, value.data_ptr()) for value in values]
