@@ -89,7 +89,7 @@ def main(
     from sqs_core.web.keys import clean_key, read_keys
 
     allowed = [*map(clean_key, keys), *(read_keys(api_key_file) if api_key_file else [])]
-    check_exposure(host, allowed, no_auth)
+    check_exposure(host, allowed, no_auth, "--api-key")
     tls = tls_context(tls_cert, tls_key)
     target = Target(**{field.name: settings.pop(field.name) for field in fields(Target)})
     settings["cache_bytes"] = cache_mb and cache_mb << 20

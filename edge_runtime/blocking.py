@@ -61,6 +61,10 @@ class Client:
             if self._close.alive and threading.current_thread() is not self._thread:
                 self._wait(close())
 
+    def room(self, prompt: Prompt, **options: Any) -> int:
+        """How many tokens an answer to `prompt` could have. It is 0 or less if the prompt would be refused."""
+        return self._wait(self._client.room(prompt, **options))
+
     def _wait(self, work: Coroutine[Any, Any, T]) -> T:
         if not self._close.alive:
             work.close()

@@ -45,7 +45,7 @@ class AsyncClient:
     ) -> None:
         url = cloud or os.environ.get("SQS_CLOUD") or defaults.CLOUD
         self._cloud = Cloud(url, api_key or os.environ.get("SQS_API_KEY"), ca_file, heartbeat_s=patience / 6)
-        self._draft = draft or os.environ.get("SQS_DRAFT")
+        self._draft = os.environ.get("SQS_DRAFT") if draft is None else draft
         self._provider, self._threads, self._context, self._patience = provider, threads, context, patience
         self._timing = Timing()
         self._setting_up = asyncio.Lock()
@@ -105,8 +105,18 @@ class AsyncClient:
             scheme = "c-sqs" if remote.mode == m.Mode.ROUNDS else "coupled"
         yield transcript.last_piece(scheme, opening.seed)
 
+    async def room(self, prompt: Prompt, **options: Any) -> int:
+        """How many tokens an answer to `prompt` could have. It is 0 or less if the prompt would be refused."""
+        pairing, settings, _ = await self._pair(self._settings(options))
+        length = len(await pairing.prompter.tokens(prompt, settings.raw, settings.template_options))
+        return (
+            pairing.info.context_length - length
+            if length <= pairing.longest_prompt
+            else pairing.longest_prompt - length
+        )
+
     def _settings(self, options: dict[str, Any]) -> Options:
-        settings = Options(**{name: value for name, value in options.items() if value is not None})
+        settings = Options.given(options)
         if not self._draft and (settings.scheme != "cloud" or settings.fallback):
             raise InputError("no draft is named: pass --draft or set SQS_DRAFT, or do without one by --scheme cloud")
         return replace(settings, sparsifier=schemes.sparsifier(settings))

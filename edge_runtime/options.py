@@ -19,7 +19,7 @@ class Options:
     """Each is a keyword of `Client.generate`. docs/python.md describes them."""
 
     scheme: str = defaults.SCHEME
-    max_tokens: int = defaults.MAX_TOKENS
+    max_tokens: int | None = None  # As many as the context allows.
     seed: int | None = None
     stop: Sequence[str] = ()
     ignore_eos: bool = False
@@ -46,6 +46,11 @@ class Options:
     sparsifier: Sparsifier | None = None  # In place of the scheme's own. It keeps its state between requests.
     trace: Callable[[dict[str, Any]], None] | None = None
     repeatable: bool | None = None  # Whether a seed must fix the text, at some cost in speed. By default it must.
+
+    @classmethod
+    def given(cls, options: Mapping[str, Any]) -> "Options":
+        """None stands for the default."""
+        return cls(**{name: value for name, value in options.items() if value is not None})
 
     def __post_init__(self) -> None:
         if self.scheme not in defaults.SCHEMES and ":" not in self.scheme:

@@ -66,7 +66,7 @@ class Pairing:
             seed=secrets.randbits(53) if options.seed is None else options.seed,  # JSON keeps 53 bits exactly.
             vocabulary=info.vocabulary.size,
             resolution=options.resolution,
-            max_length=min(len(tokens) + options.max_tokens, info.context_length),
+            max_length=min(len(tokens) + (options.max_tokens or m.MAX_TEXT), info.context_length),
             prompt_length=len(tokens),
             tokens=tuple(tokens),
             sampling=self._sampling(options),

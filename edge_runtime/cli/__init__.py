@@ -2,11 +2,14 @@
 
 import click
 
+from edge_runtime.cli.chat import chat
+from edge_runtime.cli.doctor import doctor
 from edge_runtime.cli.generate import generate
+from edge_runtime.cli.serve import serve
 from sqs_core.terminal import Group
 
 
-@click.group(cls=Group, name="sqs-edge", commands=[generate])
+@click.group(cls=Group, name="sqs-edge", commands=[generate, chat, serve, doctor])
 @click.version_option(package_name="sqs-sd")
 def main() -> None:
     """Draft on this machine, and get the cloud model's exact output sooner."""

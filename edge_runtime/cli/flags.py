@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from edge_runtime import defaults
-from sqs_core.terminal.flags import together
+from sqs_core.terminal.flags import F, together
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _CLIENT = ("draft", "cloud", "api_key", "ca_file", "provider", "threads", "context", "patience")
@@ -52,7 +52,6 @@ client_flags = together(
 request_flags = together(
     _flag("--scheme", str, "S", f"{', '.join(defaults.SCHEMES)}, or module:Class.", defaults.SCHEME),
     _flag("--fallback", click.Choice(["local"]), "local", "Let the draft carry on if the cloud is out of reach."),
-    _flag("--max-tokens", int, "N", "The longest answer.", defaults.MAX_TOKENS),
     _flag("--seed", int, "N", "Makes the text repeatable."),
     _flag("--stop", str, "TEXT", "End the answer before this text. Repeatable.", multiple=True),
     click.option("--ignore-eos", is_flag=True, help="Go on past end tokens."),
@@ -89,6 +88,11 @@ request_flags = together(
 )
 
 show_drafts_flag = click.option("--show-drafts", is_flag=True, help="Colour accepted and corrected tokens.")
+
+
+def max_tokens_flag(default: int | None) -> Callable[[F], F]:
+    meaning = "The longest answer." + " [default: as long as the context allows]" * (default is None)
+    return together(_flag("--max-tokens", int, "N", meaning, default))
 
 
 def take_client_settings(flags: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,8 @@ from typing import Any, BinaryIO, TextIO
 
 import click
 
-from edge_runtime.cli.flags import client_flags, request_flags, show_drafts_flag, take_client_settings
+from edge_runtime import defaults
+from edge_runtime.cli.flags import client_flags, max_tokens_flag, request_flags, show_drafts_flag, take_client_settings
 from edge_runtime.cli.screen import Screen, summary
 from sqs_core.errors import InputError, SqsError
 from sqs_core.terminal import note
@@ -30,6 +31,7 @@ _MAX_INPUT_BYTES = 2**23
 )
 @show_drafts_flag
 @client_flags
+@max_tokens_flag(defaults.MAX_TOKENS)
 @request_flags
 def generate(
     prompt: str | None,

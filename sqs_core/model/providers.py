@@ -33,8 +33,8 @@ def clashing_wheels() -> str:
     wheels = sorted(names & {f"onnxruntime{kind}" for kind in kinds})
     if len(wheels) < 2:
         return ""
-    together = " ".join(wheels)
-    return f"{' and '.join(wheels)} overwrite each other: run `pip uninstall -y {together}`, then install only {wheels[-1]}"
+    mend = f"run `pip uninstall -y {' '.join(wheels)}`, then install only {wheels[-1]}"
+    return f"{' and '.join(wheels)} overwrite each other: {mend}"
 
 
 def precision_for(wanted: str) -> str:

@@ -24,11 +24,11 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def check_exposure(host: str, keys: Collection[str], no_auth: bool) -> None:
+def check_exposure(host: str, keys: Collection[str], no_auth: bool, key_flag: str) -> None:
     if keys and no_auth:
         raise InputError("--no-auth contradicts the API key that is set, by a flag or in the environment")
     if not (keys or no_auth or is_loopback(host)):
-        raise InputError(f"--host {host} is open to other machines: set an API key, or pass --no-auth")
+        raise InputError(f"--host {host} is open to other machines: set a key with {key_flag}, or pass --no-auth")
 
 
 class Keys:

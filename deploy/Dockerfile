@@ -1,0 +1,21 @@
+# Untried: this file has never been built. From the repository's root:
+#   docker build -f deploy/Dockerfile -t sqs-cloud .
+#   docker run --gpus all -p 8765:8765 -e SQS_API_KEY -v sqs-cache:/cache sqs-cloud MODEL
+# It listens beyond loopback, so it refuses to start without a key. /metrics asks for the same key.
+
+FROM python:3.12-slim
+WORKDIR /source
+COPY pyproject.toml README.md LICENSE ./
+COPY sqs_core sqs_core
+COPY export export
+COPY edge_runtime edge_runtime
+COPY cloud_verifier cloud_verifier
+COPY sqs_bench sqs_bench
+RUN pip install --no-cache-dir ".[cloud]" && useradd --create-home sqs && install -d -o sqs /cache
+
+USER sqs
+WORKDIR /cache
+ENV SQS_CACHE=/cache HF_HOME=/cache/huggingface
+EXPOSE 8765
+HEALTHCHECK --start-period=30m CMD ["python", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:8765/health')"]
+ENTRYPOINT ["sqs-cloud", "--host", "0.0.0.0", "--log-json"]

@@ -1,0 +1,119 @@
+"""sqs-edge chat."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import closing
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from edge_runtime.cli.flags import client_flags, max_tokens_flag, request_flags, show_drafts_flag, take_client_settings
+from edge_runtime.cli.screen import Screen, summary
+from sqs_core.errors import InputError, LinkError
+from sqs_core.terminal import note
+from sqs_core.terminal.files import decode_text
+from sqs_core.wire.errors import ProtocolError
+
+if TYPE_CHECKING:
+    from edge_runtime.blocking import Client
+
+_HELP = "/clear forgets the chat, and /exit or Ctrl-D ends it. Ctrl-C stops an answer."
+
+
+@click.command()
+@click.option("--system", metavar="TEXT", help="A system prompt. It is never dropped.")
+@show_drafts_flag
+@client_flags
+@max_tokens_flag(None)
+@request_flags
+def chat(system: str | None, show_drafts: bool, **flags: Any) -> None:
+    """Talk with the target. Both ends keep their caches between turns.
+
+    \b
+    Example:
+      sqs-edge chat --draft HuggingFaceTB/SmolLM2-135M-Instruct --system "Answer briefly."
+    """
+    from edge_runtime.blocking import Client
+
+    with Client(**take_client_settings(flags)) as client:
+        conversation = _Conversation(client, system, show_drafts, flags)
+        note(_HELP)
+        for line in _lines():
+            if line.strip() in ("/exit", "/quit"):
+                break
+            if line.strip() == "/clear":
+                conversation.turns.clear()
+                note("The chat is forgotten.")
+            elif line.strip():
+                try:
+                    conversation.answer(line)
+                except KeyboardInterrupt:
+                    note("[stopped]")
+                except (InputError, LinkError, ProtocolError) as error:
+                    if not sys.stdin.isatty():  # Nobody is there to try again.
+                        raise
+                    note(f"error: {error}")
+
+
+class _Conversation:
+    def __init__(self, client: "Client", system: str | None, show_drafts: bool, flags: dict[str, Any]) -> None:
+        from edge_runtime.drafting.schemes import sparsifier
+        from edge_runtime.options import Options
+
+        self.turns: list[dict[str, str]] = []
+        self._client, self._show_drafts = client, show_drafts
+        self._system = [{"role": "system", "content": system}] if system else []
+        # One sparsifier serves every turn, which carries β on.
+        self._options = flags | {"sparsifier": sparsifier(Options.given(flags))}
+        self._context = client.room([0], **self._options) + 1  # This also reaches the cloud before anything is typed.
+
+    def answer(self, line: str) -> None:
+        question = {"role": "user", "content": line}
+        self._make_room(question)
+        screen, texts = Screen(self._show_drafts, self._options["scheme"]), []
+        try:
+            with closing(self._client.stream([*self._system, *self.turns, question], **self._options)) as stream:
+                for piece in stream:
+                    texts.append(piece.text)
+                    screen.show(piece)
+        finally:
+            screen.end()
+            if texts:  # An answer that was cut short was still said.
+                self.turns += [question, {"role": "assistant", "content": "".join(texts).strip()}]
+        assert piece.result is not None
+        note(summary(piece.result))
+
+    def _make_room(self, question: dict[str, str]) -> None:
+        def room(dropped: int) -> int:
+            return self._client.room([*self._system, *self.turns[2 * dropped :], question], **self._options)
+
+        wanted, count = min(self._options["max_tokens"] or self._context, self._context // 4), len(self.turns) // 2
+        if count == 0 or room(0) >= wanted or room(count) < 1:  # A question that cannot fit costs no history.
+            return
+        dropped = next((dropped for dropped in range(1, count) if room(dropped) >= wanted), count)
+        del self.turns[: 2 * dropped]
+        note(f"[the context is full: dropped the oldest {'turn' if dropped == 1 else f'{dropped} turns'}]")
+
+
+def _lines() -> Iterator[str]:
+    if not sys.stdin.isatty():
+        for line in sys.stdin.buffer:
+            yield decode_text(line, "standard input").rstrip("\n")
+        return
+
+    from prompt_toolkit import PromptSession
+    from prompt_toolkit.history import FileHistory
+    from prompt_toolkit.output import create_output
+
+    from export.store import cache_folder
+
+    cache_folder().mkdir(parents=True, exist_ok=True)
+    (history := cache_folder() / "chat-history").touch(0o600)
+    session = PromptSession[str]("> ", history=FileHistory(history), output=create_output(sys.stderr))
+    while True:
+        try:
+            yield session.prompt()
+        except KeyboardInterrupt:
+            continue
+        except EOFError:
+            return

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible endpoint of `sqs-edge serve`."""

@@ -1,0 +1,73 @@
+"""The bodies of OpenAI's replies, whole or in chunks. Our own stats go under the key `sqs`."""
+
+import secrets
+import time
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from edge_runtime.endpoint.requests import FieldError
+from edge_runtime.pairing import PromptTooLongError
+from edge_runtime.results import Piece, Result
+from sqs_core.errors import InputError, LinkError, SqsError
+from sqs_core.web.access import RefusedError
+from sqs_core.wire.errors import Code, ProtocolError
+
+Json = dict[str, Any]
+
+
+class Reply:
+    def __init__(self, model: str, chat: bool) -> None:
+        self._chat = chat
+        self._heading = {
+            "id": f"{'chat' * chat}cmpl-{secrets.token_hex(12)}",
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._begun = False
+
+    def whole(self, results: Sequence[Result]) -> Json:
+        choices = [
+            self._choice(index, "message", {"role": "assistant", "content": result.text}, result)
+            for index, result in enumerate(results)
+        ]
+        return self._body("chat.completion", choices) | {"usage": _usage(results), "sqs": _stats(results[-1])}
+
+    def chunk(self, index: int, piece: Piece) -> Json:
+        delta = {"content": piece.text} | ({} if self._begun else {"role": "assistant"})
+        self._begun = True
+        body = self._body("chat.completion.chunk", [self._choice(index, "delta", delta, piece.result)])
+        return body | ({"sqs": _stats(piece.result)} if piece.result else {})
+
+    def usage_chunk(self, results: Sequence[Result]) -> Json:
+        return self._body("chat.completion.chunk", []) | {"usage": _usage(results)}
+
+    def _body(self, chat_kind: str, choices: list[Json]) -> Json:
+        return {**self._heading, "object": chat_kind if self._chat else "text_completion", "choices": choices}
+
+    def _choice(self, index: int, key: str, message: dict[str, str], result: Result | None) -> Json:
+        words: Json = {key: message} if self._chat else {"text": message["content"]}
+        return {"index": index, **words, "logprobs": None, "finish_reason": result and result.finish_reason}
+
+
+def failure(error: SqsError) -> tuple[int, Json]:
+    """The HTTP status, and OpenAI's shape of error."""
+    status, code = 502, None
+    if isinstance(error, RefusedError):
+        status, code = error.status, "invalid_api_key" if error.status == 401 else None
+    elif isinstance(error, InputError) or (isinstance(error, ProtocolError) and error.code == Code.INVALID_REQUEST):
+        status, code = 400, "context_length_exceeded" if isinstance(error, PromptTooLongError) else None
+    elif isinstance(error, LinkError):
+        status = 503
+    kind = "invalid_request_error" if status < 500 else "server_error"
+    param = error.name if isinstance(error, FieldError) else None
+    return status, {"error": {"message": str(error), "type": kind, "param": param, "code": code}}
+
+
+def _usage(results: Sequence[Result]) -> Json:
+    read, written = sum(each.stats.prompt_tokens for each in results), sum(each.stats.tokens for each in results)
+    return {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+
+
+def _stats(result: Result) -> Json:
+    return {"scheme": result.scheme, "seed": result.seed, **asdict(result.stats)}
