@@ -64,7 +64,7 @@ class _Conversation:
         self._client, self._show_drafts = client, show_drafts
         self._system = [{"role": "system", "content": system}] if system else []
         # One sparsifier serves every turn, which carries β on.
-        self._options = flags | {"sparsifier": sparsifier(Options.given(flags))}
+        self._options: dict[str, Any] = flags | {"sparsifier": sparsifier(Options.given(flags))}
         self._context = client.room([0], **self._options) + 1  # This also reaches the cloud before anything is typed.
 
     def answer(self, line: str) -> None:

@@ -12,10 +12,10 @@ from sqs_core.noise import position_key
 from sqs_core.wire import messages as m
 from sqs_core.wire.codec import Codec
 
-_WIDTH = 4  # Leaves in a step.
+_WIDTH = 5  # Leaves in a step.
 _WORTH_A_STEP = 0.01  # The least chance that the text passes through a leaf.
 _WORTH_A_ROW = 0.12  # The same, for a leaf that joins a step, as a share of the best leaf's.
-_WORTH_SENDING = 0.01
+_ASIDE = 0.6  # A second choice ends a pass, so what lies under it is wanted a pass later, and can wait.
 _MAX_NODES = 192
 _MAX_DEPTH = 24
 _COPY_CHANCE = {2: 0.3, 3: 0.45, 4: 0.55, 5: 0.65, 6: 0.7, 7: 0.75, LONGEST_MATCH: 0.88}  # By tokens matched.
@@ -51,7 +51,7 @@ class HintDrafter:
             if self._pace:
                 self._pace.answered(message, now)
             root = self._tree.root
-            self._rest.record(len(tokens) - 1, None if root.logits is None else _best(root) is root.child(tokens[0]))
+            self._rest.record(len(tokens) - 1, None if root.logits is None else root.first_choice() is root.child(tokens[0]))
             self._tree.commit(tokens)
             self._lookup.extend(tokens)
             self._copy_on(self._tree.root)
@@ -59,7 +59,7 @@ class HintDrafter:
     def think(self, now: float) -> bool:
         if self._rest.resting or self._tree.size >= _MAX_NODES:
             return False
-        ranked = self._tree.likeliest(_WORTH_A_STEP)
+        ranked = self._tree.likeliest(_WORTH_A_STEP, _ASIDE)
         leaves = ((node, reach) for node, reach in ranked if node.logits is None and self._open_ended(node))
         best = list(islice((leaf for leaf in leaves if self._tree.fits(leaf[0])), _WIDTH))
         if not best:
@@ -79,9 +79,9 @@ class HintDrafter:
         thin = self._timing.byte * FRAME_OVERHEAD > self._timing.step
         room = 8 * FRAME_OVERHEAD // self._hint_bits if thin else m.MAX_HINTS - _MAX_DEPTH
         hints: list[m.Hint] = []
-        for node, _ in self._tree.likeliest(_WORTH_SENDING):
+        for node, _ in self._tree.likeliest(_WORTH_A_STEP, _ASIDE):
             # The cloud runs one chain, so a second choice is of use only as the way to what lies under it.
-            if node.parent is not None and node is _best(node.parent) and not self._known(node):
+            if node.parent is not None and node is node.parent.first_choice() and not self._known(node):
                 hints += [self._hint(above) for above in node.path() if not self._known(above)]
                 if len(hints) >= room:
                     break
@@ -117,7 +117,7 @@ class HintDrafter:
         for token, chance in chances.items():
             if chance >= _WORTH_A_STEP:
                 node.child(token).chance = chance
-        if best := _best(node):
+        if best := node.first_choice():
             self._copy_on(best)
 
     def _copy_on(self, node: Node) -> None:
@@ -130,7 +130,3 @@ class HintDrafter:
             node = node.child(copy[0])
             node.chance = chance
             drafted.append(node.token)
-
-
-def _best(node: Node) -> Node | None:
-    return max(node.children.values(), key=lambda child: child.chance, default=None)

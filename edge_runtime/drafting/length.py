@@ -7,7 +7,7 @@ from sqs_core.lattice import Lattice
 from sqs_core.sampling import Floats
 
 _FLOOR = 0.3  # The chance that a token stands when the draft itself gives it none.
-_TYPICAL = 0.69
+_TYPICAL = 0.78  # A token not yet drafted. It is above the mean, as one that turns out weak need not be sent.
 _PRIOR = 6.0  # Tokens' worth of belief in those figures.
 _MEMORY = 0.97  # For each round.
 

@@ -36,6 +36,9 @@ class Node:
             self.children[token] = Node(token, self, self.length + 1, text_hash([token], self.text))
         return self.children[token]
 
+    def first_choice(self) -> "Node | None":
+        return max(self.children.values(), key=lambda child: child.chance, default=None)
+
     def path(self) -> list["Node"]:
         """The nodes from just under the root down to this one."""
         nodes, node = [], self
@@ -109,16 +112,20 @@ class Tree:
         """Whether the draft's context has room to expand `node`, padding included."""
         return node.length < self._model.context
 
-    def likeliest(self, floor: float) -> Iterator[tuple[Node, float]]:
-        """Each node with the chance that the text passes through it, from the root down to `floor`."""
+    def likeliest(self, floor: float, aside: float = 1) -> Iterator[tuple[Node, float]]:
+        """Each node with the chance that the text passes through it, from the root down to `floor`.
+
+        That chance is multiplied by `aside` for each step that is not its parent's first choice.
+        """
         order = count()
         queue = [(-1.0, next(order), self.root)]
         while queue:
-            reach, _, node = heapq.heappop(queue)
-            yield node, -reach
+            minus_reach, _, node = heapq.heappop(queue)
+            yield node, -minus_reach
+            first = node.first_choice()
             for child in node.children.values():
-                if -reach * child.chance >= floor:
-                    heapq.heappush(queue, (reach * child.chance, next(order), child))
+                if (reach := -minus_reach * child.chance * (1 if child is first else aside)) >= floor:
+                    heapq.heappush(queue, (-reach, next(order), child))
 
     def expand(self, leaves: Sequence[Node]) -> list[Node]:
         """Run one step, and return the nodes that it gave logits. A long backlog comes first, a chunk at a time."""

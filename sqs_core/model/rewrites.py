@@ -48,7 +48,7 @@ def pack(graph: onnx.GraphProto, slots: int) -> None:
         graph.input.append(helper.make_tensor_value_info(name, onnx.TensorProto.INT64, [1]))
     graph.initializer.extend(numpy_helper.from_array(np.array([n], np.int64), f"int{n}") for n in (0, 1))
 
-    nodes = []
+    nodes: list[onnx.NodeProto] = []
     for node in graph.node:
         nodes += _split(node, slots, own) if node.op_type == "GroupQueryAttention" else [node]
     rewritten = onnx.GraphProto(node=nodes)

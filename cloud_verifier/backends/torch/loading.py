@@ -42,7 +42,7 @@ def load_model(name: str, precision: str, device: torch.device, trust_remote_cod
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        model, report = AutoModelForCausalLM.from_pretrained(
+        loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder if Path(name).expanduser().is_dir() else name,
             dtype=DTYPES[precision],
             device_map="auto" if device == torch.device("cuda") else device,  # Plain cuda spreads it over every GPU.
@@ -51,6 +51,7 @@ def load_model(name: str, precision: str, device: torch.device, trust_remote_cod
         )
     except Exception as error:  # Each quantiser and file format has errors of its own.
         raise ModelError(f"transformers cannot load {name}: {error}") from error
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise ModelError(f"{name} has no tensor {missing[0]}, and transformers would make one up")
     return model, folder
