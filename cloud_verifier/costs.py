@@ -18,6 +18,7 @@ class PassCosts:
         far = seconds[-1] + slope * (_KNOWN_ROWS + 1 - rows[-1])
         self._shape: list[float] = np.interp(range(_KNOWN_ROWS + 1), [*rows, _KNOWN_ROWS + 1], [*seconds, far]).tolist()
         self._level = 1.0
+        self._seen = [0] * len(self._shape)
 
     def seconds(self, rows: int) -> float:
         return self._level * self._shape[min(rows, _KNOWN_ROWS)] * max(1, rows / _KNOWN_ROWS)
@@ -28,8 +29,10 @@ class PassCosts:
 
     def observe(self, rows: int, seconds: float) -> None:
         surprise = min(max(seconds / self.seconds(rows), 0.5), 1.5)  # One stall must not rewrite the table.
-        self._level *= surprise**0.15
-        self._shape[min(rows, _KNOWN_ROWS)] *= surprise**0.05
+        size = min(rows, _KNOWN_ROWS)
+        self._seen[size] += 1
+        self._level *= surprise**0.1
+        self._shape[size] *= surprise ** max(0.05, 1 / (2 + self._seen[size]))  # The first figures were few.
 
     def share(self, rows: int, tokens: float, offers: Sequence[Sequence[float]]) -> list[int]:
         """Say how many hints to take from each offer, for the most expected tokens a second.

@@ -78,6 +78,7 @@ class Remote:
                 self._speculation.tell(message, [token for token, _ in arrival])
             if isinstance(message, m.Ready):
                 self.mode = message.mode
+                retry.connected()
             else:
                 retry.reset()
                 self._arrivals.put_nowait((arrival, time.monotonic()))

@@ -20,6 +20,10 @@ class Retry:
         self._deadline: float | None = None
         self._delay = _FIRST_S
 
+    def connected(self) -> None:
+        """The verifier is back, so there is no need to tiptoe. Only progress moves the deadline."""
+        self._delay = _FIRST_S
+
     async def wait(self, error: TransientError | ProtocolError) -> None:
         """Back off after `error`, or raise once failures have gone on for too long."""
         now = time.monotonic()

@@ -23,8 +23,6 @@ from sqs_core.errors import InputError
 
 Run = dict[str, Any]  # What `Rig.run` measured. It goes into the JSON as it is.
 
-_SAME_PASS_S = 0.002
-
 
 @dataclass(frozen=True)
 class Pair:
@@ -73,16 +71,18 @@ async def measure(
     client: AsyncClient, prompt: Prompt, show: Callable[[Piece], None] | None = None, **options: Any
 ) -> Run:
     """A seed only shares the noise between runs here. It is not made `repeatable`, which would slow the baseline."""
-    times, started = [], time.monotonic()
+    times, origins, started = [], [], time.monotonic()
     async for piece in client.stream(prompt.text, **{"raw": prompt.raw, "repeatable": False, **options}):
         if show:
             show(piece)
         if piece.result is None:
             times.append(time.monotonic())
+            origins.append(piece.origin)
     assert piece.result is not None
     gaps = [later - earlier for earlier, later in pairwise(times)]
     decode_s = times[-1] - times[0]
-    with_first = next((index for index, gap in enumerate(gaps) if gap > _SAME_PASS_S), len(gaps))
+    # A pass ends with the one token that was not a draft. Those of the first pass took no time after the first token.
+    with_first = next((index for index, origin in enumerate(origins) if origin != "accepted"), len(gaps))
     timings = {"decode_s": decode_s, "decoded": len(gaps) - with_first, "total_s": times[-1] - started}
     about = {"prompt": prompt.text, "kind": prompt.kind, "raw": prompt.raw, "scheme": options["scheme"]}
     outcome = {"text": piece.result.text, "token_ids": piece.result.token_ids, "gaps": [round(gap, 5) for gap in gaps]}

@@ -51,7 +51,9 @@ class HintDrafter:
             if self._pace:
                 self._pace.answered(message, now)
             root = self._tree.root
-            self._rest.record(len(tokens) - 1, None if root.logits is None else root.first_choice() is root.child(tokens[0]))
+            self._rest.record(
+                len(tokens) - 1, None if root.logits is None else root.first_choice() is root.child(tokens[0])
+            )
             self._tree.commit(tokens)
             self._lookup.extend(tokens)
             self._copy_on(self._tree.root)

@@ -13,7 +13,9 @@ class Output:
         self.stopped = False
         self._tokenizer, self._stops = tokenizer, stops
         self._window = list(prompt[-_CONTEXT:])
-        self._shown = len(self._decode().rstrip(_INCOMPLETE))  # Characters of the window that are already out.
+        if self._decode().endswith(_INCOMPLETE):  # Half a character of the prompt is no part of the answer.
+            self._window = []
+        self._shown = len(self._decode())  # Characters of the window that are already out.
         self._held = ""
 
     def push(self, token: int) -> str:

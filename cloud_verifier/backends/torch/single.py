@@ -31,7 +31,9 @@ class SingleRunner:
 
     def __init__(self, model: Any, *, cached: bool) -> None:
         self._model, self._cached = model, cached
-        self._trims = "logits_to_keep" in inspect.signature(model.forward).parameters
+        parameters = inspect.signature(model.forward).parameters
+        self._trims = "logits_to_keep" in parameters
+        self._cache_name = "cache" if "cache" in parameters else "past_key_values"  # Renamed within transformers 5.
 
     def open(self) -> Past:
         return Past()
@@ -45,7 +47,7 @@ class SingleRunner:
         elif excess := past.get_seq_length() - start:
             past.crop(-excess)
         if self._cached:
-            options["past_key_values"] = past
+            options[self._cache_name] = past
         tokens = torch.tensor([work.tokens[start:]], device=self._model.device)
         logits = self._model(tokens, use_cache=self._cached, **options).logits[0]
         work.cache.cache = past

@@ -1,0 +1,59 @@
+# Every target sets up what it needs. The README gives the same steps for machines with no make.
+
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+OTHERS := build/environments
+# Plain `torch` may bring gigabytes of CUDA. Tests need no particular build.
+TORCH ?= torch==2.13.0
+
+.PHONY: demo test lint test-installs test-gpu fuzz
+
+demo: $(VENV)/.base
+	$(BIN)/sqs-demo $(ARGS)
+
+test: $(VENV)/.dev
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/mypy --platform darwin
+	$(BIN)/mypy --platform win32
+
+# The wheel with no torch, beside optimum, and on JetPack 6's versions. It needs python3.10, or PYTHON310 set.
+PYTHON310 ?= python3.10
+test-installs: $(VENV)/.dev
+	rm -rf build/wheel && $(BIN)/python -m build --quiet --wheel --outdir build/wheel
+	$(call environment,base,$(PYTHON),,)
+	$(call environment,optimum,$(PYTHON),[optimum],$(TORCH))
+	$(call environment,jetpack,$(PYTHON310),,'numpy==1.26.*' 'onnxruntime==1.23.*')
+	$(BIN)/pip install --quiet --dry-run --ignore-installed --only-binary :all: --python-version 3.10 --target build/none \
+		--platform manylinux2014_aarch64 --platform manylinux_2_27_aarch64 --platform manylinux_2_28_aarch64 \
+		build/wheel/*.whl 'numpy<2'
+	SQS_TEST_ENVIRONMENTS=$(OTHERS) $(BIN)/pytest tests/whole/test_environments.py
+
+define environment
+	$(2) -m venv $(OTHERS)/$(1)
+	$(OTHERS)/$(1)/bin/pip install --quiet $(4) "$$(ls build/wheel/*.whl)$(3)"
+	$(OTHERS)/$(1)/bin/pip install --quiet --force-reinstall --no-deps build/wheel/*.whl
+endef
+
+test-gpu: $(VENV)/.dev
+	$(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available() and 'torch sees no GPU')"
+	$(BIN)/pytest tests/cloud/test_torch.py
+	$(BIN)/python -m sqs_bench.gpu
+
+fuzz: $(VENV)/.dev
+	$(BIN)/pip install --quiet atheris
+	PYTHONPATH=tests $(BIN)/python -m parts.fuzzing -max_total_time=600 -timeout=5 -malloc_limit_mb=64 -rss_limit_mb=1024
+
+$(VENV)/.base: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+$(VENV)/.dev: $(VENV)/.base
+	$(BIN)/pip install --quiet $(TORCH) --editable ".[cloud,bench,dev]"
+	touch $@

@@ -1,0 +1,143 @@
+"""Each command in miniature, with its figures worked out again from its own runs."""
+
+import json
+import signal
+from statistics import median
+
+import pytest
+
+from parts.running import process, refused, run, succeeded, until
+from sqs_bench.experiments.compare import advice
+from sqs_bench.prompts import Prompt, read_prompts
+from sqs_bench.simulation.break_even import crossing
+from sqs_bench.summary import Estimate, estimate
+from sqs_core.errors import InputError
+
+SCRIPT = "<script>alert(1)</script>"
+
+
+@pytest.fixture
+def flags(pair, tmp_path):
+    lines = [json.dumps({"prompt": text, "kind": "<i>"}) for text in (SCRIPT, "Hello there")]
+    (tmp_path / "prompts.jsonl").write_text("\n".join(lines))
+    return "--draft", pair.draft, "--prompts", tmp_path / "prompts.jsonl", "--max-tokens=14", "-o", tmp_path / "out"
+
+
+def results(tmp_path):
+    page = (tmp_path / "out/report.html").read_text(encoding="utf-8")
+    assert "data:image/svg+xml" in page and "<script" not in page and "<i>" not in page and 'src="http' not in page
+    return json.loads((tmp_path / "out/results.json").read_text()), page
+
+
+def total(runs, name):
+    return sum(each[name] for each in runs)
+
+
+def test_compare(pair, flags, tmp_path):
+    arguments = "compare", "--quick", "--target", pair.target.folder, "--links=lan,4g", "--schemes=auto,k-sqs", *flags
+    with process("sqs-bench", *arguments, ready=r"(\[4/12\])") as first:
+        first.send_signal(signal.SIGINT)
+        assert until(first.poll) == 130
+    with (tmp_path / "out/journal.jsonl").open("a") as journal:
+        journal.write('["half a line')
+    done = run("sqs-bench", *arguments)
+    assert succeeded(done).splitlines()[-1].startswith("Use --scheme") and "Resuming: " in done.err
+    data, page = results(tmp_path)
+    assert "&lt;script&gt;" in page and "Modelled" in page and len(data["runs"]) == 12
+    for row in data["summary"]:
+        own, base = (
+            [r for r in data["runs"] if (r["link"], r["scheme"]) == (row["link"], s)] for s in (row["scheme"], "cloud")
+        )
+        speed, base_speed = (total(runs, "decoded") / total(runs, "decode_s") for runs in (own, base))
+        assert row["tokens_per_s"]["value"] == pytest.approx(speed)
+        assert row["ratio"]["value"] == pytest.approx(speed / base_speed)
+        assert row["ratio"]["low"] <= row["ratio"]["value"] * (1 + 1e-9) and row["ratio"]["value"] <= row["ratio"][
+            "high"
+        ] * (1 + 1e-9)
+        assert row["tokens_per_pass"] == pytest.approx(total(own, "tokens") / total(own, "passes"))
+        assert row["resampling_rate"] == pytest.approx(total(own, "resampled") / total(own, "tokens"))
+        assert row["payload_bits"] == pytest.approx(total(own, "uplink_bits") / total(own, "tokens"))
+        assert row["wire_bits"] > 8 * total(own, "uplink_bytes") / total(own, "tokens") > row["payload_bits"]
+    assert all(each["decoded"] == each["tokens"] - 1 for each in data["runs"] if each["scheme"] == "cloud")
+    refused(run("sqs-bench", *arguments, "--temperature=1"), "other settings", "--fresh")
+
+
+def test_compare_against_a_running_verifier(cloud, flags, tmp_path):
+    succeeded(run("sqs-bench", "compare", "--quick", "--cloud", cloud, "--schemes=auto", *flags))
+    assert {row["link"] for row in results(tmp_path)[0]["summary"]} == {"direct"}
+
+
+def test_paper(pair, flags, tmp_path):
+    succeeded(
+        run("sqs-bench", "paper", "--quick", "--preset=paper", "--links=lan", "--target", pair.target.folder, *flags)
+    )
+    data, _ = results(tmp_path)
+    assert len(data["claims"]) == 5 and len(list((tmp_path / "out").glob("*.svg"))) == 4
+    ours, dense = ([r for r in data["runs"] if r["variant"] == variant] for variant in ("c-sqs", "qs"))
+    ratio = total(ours, "decoded") / total(ours, "decode_s") / total(dense, "decoded") * total(dense, "decode_s")
+    assert data["claims"][-1]["ratio"]["value"] == pytest.approx(ratio)
+    for theorem, replay in zip(data["theorems"], data["replays"], strict=True):
+        own = [each for each in ours if each["temperature"] == theorem["temperature"]]
+        assert theorem["rejections"][-1] == total(own, "resampled")
+        assert len(theorem["beta"]) == total(own, "resampled") + total(own, "accepted")
+        assert all(
+            a <= b <= c
+            for a, b, c in zip(theorem["mean_dropped"], theorem["tight_bound"], theorem["bound"], strict=True)
+        )
+        assert 0 < theorem["mismatch"][-1] < 0.6 * len(theorem["beta"])  # Rows out of line would give nearly 1 each.
+        assert replay["expected"]["K = 2"]["bits"] < replay["expected"]["qs"]["bits"]
+
+
+def test_load(pair, flags, tmp_path):
+    arguments = "--target", pair.target.folder, "--clients=1,3", "--requests=2", "--seeded"
+    assert "48 requests succeeded, and 0 failed" in succeeded(run("sqs-bench", "load", "--quick", *arguments, *flags))
+    data, _ = results(tmp_path)
+    for row, burst in zip(data["summary"], data["bursts"], strict=True):
+        assert burst["tokens"] == 14 * 2 * row["clients"] >= burst["steady_tokens"]
+        assert row["overall_per_s"] == pytest.approx(burst["tokens"] / burst["seconds"])
+        assert row["total_s_percentiles"][0] == pytest.approx(median(burst["total_s"]))
+
+
+def test_step(pair, tmp_path):
+    (peer := tmp_path / "llama-bench").write_text(
+        "#!/bin/sh\necho '" + json.dumps([{"n_prompt": n, "samples_ns": [n * 10**6]} for n in (1, 2, 4, 8, 64)]) + "'"
+    )
+    peer.chmod(0o755)
+    arguments = "--contexts=16,200", "--llama-bench", peer, "--gguf", peer, "-o", tmp_path / "out"
+    succeeded(run("sqs-bench", "step", pair.int8.folder, "--quick", *arguments))
+    data, _ = results(tmp_path)
+    ours, theirs = data["passes"][:2]
+    assert ours["seconds"][2] == median(
+        r["seconds"][2] for r in data["records"] if (r.get("engine"), r.get("context")) == ("sqs-sd", 16)
+    )
+    assert theirs["ratio"][2] == pytest.approx(0.004 / ours["seconds"][2])
+    refused(run("sqs-bench", "step", pair.int8.folder), "context of 512")
+
+
+def test_intervals_are_paired_by_prompt():
+    baseline = [{"n": 10, "s": seconds} for seconds in (1, 5, 2, 9)]
+    ratio = estimate([{"n": 10, "s": each["s"] / 2} for each in baseline], "n", "s", baseline)
+    assert (ratio.low, ratio.value, ratio.high) == pytest.approx((2, 2, 2))
+    assert (spread := estimate(baseline, "n", "s")).low < 40 / 17 == spread.value < spread.high
+
+
+def test_advice_needs_a_clear_gain():
+    def rows(*ratios):
+        return [
+            {"scheme": "auto", "link": link, "ratio": Estimate(*ratio)}
+            for link, ratio in zip("ab", ratios, strict=True)
+        ]
+
+    assert advice(rows((1.5, 1.4, 1.6), (1.2, 0.9, 1.4))).endswith("1.50× on a, with no clear gain on b.")
+    assert advice(rows((1.01, 1.005, 1.02), (1.2, 0.9, 1.4))).startswith("Use --scheme cloud")
+    assert crossing([(10, 1.5), (1000, 0.5)], 1) == pytest.approx(100)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_prompt_files_as_people_save_them(encoding, tmp_path):
+    (path := tmp_path / "prompts.txt").write_bytes("\r\nOne é\r\n\r\n日本語\r\n".encode(encoding))
+    assert read_prompts(path, (), None) == [Prompt("One é", "text", True), Prompt("日本語", "text", True)]
+    path.write_bytes('{"prompt": "a"}\r\n\r\n{"text": "b"}'.encode(encoding))
+    with pytest.raises(InputError, match="line 3"):
+        read_prompts(path, (), None)
+    assert len({prompt.kind for prompt in read_prompts(None, (), 6)}) == 6

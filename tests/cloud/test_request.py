@@ -1,0 +1,98 @@
+"""The verifier's state machine, given frames that an edge of ours would never send."""
+
+import random
+from dataclasses import replace
+
+import pytest
+
+from cloud_verifier.costs import PassCosts
+from cloud_verifier.hints import HintTree
+from cloud_verifier.request import Request, read_open
+from edge_runtime.exchange import Exchange
+from edge_runtime.results import Stats
+from parts import fuzzing
+from parts.tables import opening
+from sqs_core.lattice import Lattice, Proposal
+from sqs_core.model.vocabulary import Vocabulary
+from sqs_core.wire import messages as m
+from sqs_core.wire.codec import Codec
+from sqs_core.wire.errors import Code, ProtocolError
+from sqs_core.wire.info import Info
+
+INFO = Info("table", "fp32", "", 64, "0", Vocabulary(16, ""), limits={"prompt_tokens": 4})
+ROUNDS, STREAM = opening(16, mode=m.Mode.ROUNDS, resolution=1), opening(16, resolution=1)
+CODEC, ONE = Codec(16, 1), (Proposal(3, Lattice((3,), (1,))),)
+HINTS = m.Hints(1, (m.Hint(0, 3, 8),))
+
+
+@pytest.mark.parametrize(
+    ("messages", "code"),
+    [
+        ([m.Draft(1, ONE)], Code.OUT_OF_ORDER),
+        ([m.Verdict(0, 1)], Code.OUT_OF_ORDER),
+        ([replace(ROUNDS, target=1)], Code.WRONG_TARGET),
+        ([replace(ROUNDS, vocabulary=17)], Code.WRONG_TARGET),
+        ([replace(ROUNDS, max_length=65)], Code.INVALID_REQUEST),
+        ([opening(16, prompt=[0] * 5)], Code.TOO_LARGE),
+        ([ROUNDS, ROUNDS], Code.OUT_OF_ORDER),
+        ([ROUNDS, HINTS], Code.OUT_OF_ORDER),
+        ([STREAM, m.Draft(1, ONE)], Code.OUT_OF_ORDER),
+        ([STREAM, m.Alone()], Code.OUT_OF_ORDER),
+        ([ROUNDS, m.Draft(2, ONE)], Code.OUT_OF_ORDER),
+        ([ROUNDS, m.Draft(1, ONE), m.Draft(2, ONE)], Code.OUT_OF_ORDER),
+        ([ROUNDS, m.Draft(1, ONE, last=False), m.Alone()], Code.OUT_OF_ORDER),
+        ([ROUNDS, m.Draft(1, ONE * 32, last=False), m.Draft(33, ONE)], Code.TOO_LARGE),
+    ],
+)
+def test_a_frame_out_of_place_gets_its_code(messages, code):
+    first, *rest = map(CODEC.encode, messages)
+    with pytest.raises(ProtocolError) as caught:
+        request = Request(opened := read_open(first, INFO), INFO, opened.mode)
+        for frame in rest:
+            request.receive(frame, 0)
+    assert caught.value.code == code
+
+
+@pytest.mark.parametrize(
+    "messages",
+    [
+        [m.Verdict(0, 1)],
+        [m.Ready(m.Mode.STREAM, 0, 0)],
+        [m.Ready(m.Mode.ROUNDS, 0, 0), m.Verdict(1, 1)],
+        [m.Ready(m.Mode.ROUNDS, 0, 0), m.Tokens((1,))],
+        [m.Ready(m.Mode.ROUNDS, 0, 0), *[m.Verdict(0, 1)] * 8],
+    ],
+)
+def test_the_edge_holds_the_verifier_to_the_same_order(messages):
+    exchange = Exchange(ROUNDS, Stats())
+    for message in messages[:-1]:
+        exchange.receive(CODEC.encode(message))
+    with pytest.raises(ProtocolError):
+        exchange.receive(CODEC.encode(messages[-1]))
+
+
+def test_the_hints_held_are_bounded_and_the_best_chain_is_offered():
+    tree = HintTree(10)
+    for token in range(5000):
+        tree.add(m.Hints(10, (m.Hint(0, token, 0),)))
+    assert sum(map(len, tree._children.values())) == m.HINT_MEMORY
+    tree.add(m.Hints(10, (m.Hint(0, 1, 9), m.Hint(0, 2, 7), m.Hint(1, 3, 15), m.Hint(1, 4, 15))))
+    assert tree.offer(32)[0] == [2, 3, 4] and tree.offer(1)[0] == [1]
+
+
+def test_hints_are_taken_as_far_as_measured_costs_allow():
+    offers, costs = [[0.9, 0.5, 0.1], [0.6]], PassCosts({1: 1.0, 16: 1.15})
+    assert costs.share(2, 2, offers) == [3, 1]
+    for rows in [2, 3, 4, 5, 6] * 40:
+        costs.observe(rows, 0.5 + 0.7 * rows)
+    assert costs.share(2, 2, offers) == [1, 0]
+
+
+def test_a_short_fuzz_finds_nothing_and_gets_deep():
+    rng, decided = random.Random(0), 0
+    for _ in range(3000):
+        data = bytearray(rng.choice(fuzzing.SEEDS))
+        for _ in range(rng.randrange(4)):
+            data[rng.randrange(len(data))] = rng.randrange(256)
+        decided += fuzzing.converse(bytes(data)) > 0
+    assert decided > 300

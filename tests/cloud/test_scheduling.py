@@ -1,0 +1,133 @@
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from cloud_verifier.backends.onnx import OnnxBackend
+from cloud_verifier.backends.torch import TorchBackend
+from cloud_verifier.batching import Batcher, Job
+from cloud_verifier.caches import Caches
+from cloud_verifier.costs import PassCosts
+from cloud_verifier.request import Request
+from edge_runtime import AsyncClient, Client, ProtocolError
+from parts import tiny
+from parts.running import Gated, metric, serving, until
+from parts.tables import opening
+from sqs_bench.simulation.models import TableBackend
+from sqs_core.model.vocabulary import Vocabulary
+from sqs_core.wire import messages as m
+
+SCHEMES = ["cloud", "coupled", "c-sqs", "k-sqs", "qs"] * 2
+TABLE = TableBackend(lambda text: tiny.np.zeros(16), Vocabulary(16, ""))
+
+
+def answers(draft, url, together, length=30, **options):
+    async def ask():
+        async with AsyncClient(draft, url, threads=1) as client:
+            calls = [
+                client.generate(
+                    tiny.some_tokens(20 + 9 * n, n), scheme=s, seed=n, max_tokens=length, ignore_eos=True, **options
+                )
+                for n, s in enumerate(SCHEMES)
+            ]
+            return await asyncio.gather(*calls) if together else [await call for call in calls]
+
+    return [result.token_ids for result in asyncio.run(ask())]
+
+
+@pytest.mark.parametrize("kind", ["int8", "fp32", "torch"])
+def test_a_seed_gives_the_same_text_alone_and_among_others(pair, kind):
+    bundle = pair.int8 if kind == "int8" else pair.target
+    backend = Gated(TorchBackend(str(pair.source), device="cpu") if kind == "torch" else OnnxBackend(bundle, threads=1))
+    with serving(backend, kept_caches=0) as url:
+        alone = answers(pair.draft, url, together=False)
+        backend.delay = 0.01
+        assert answers(pair.draft, url, together=True) == alone
+    assert any(len(each) > 4 and len({rows for _, rows, _ in each}) > 1 for each in backend.passes)
+
+
+def test_under_a_tight_budget_caches_are_evicted_and_no_text_changes(pair, slow, cloud):
+    budget, slow.delay = 2 * slow.cache_bytes(256), 0.002
+    used = []
+    with serving(slow, cache_bytes=budget) as url:
+        slow.fault = lambda batch: used.append(metric(url, "sqs_cache_bytes") + metric(url, "sqs_cache_parked_bytes"))
+        assert answers(pair.draft, url, True, length=90) == answers(pair.draft, cloud, True, length=90)
+        assert metric(url, "sqs_cache_evictions") > 0 and 0 < max(used) <= budget
+
+
+def test_a_budget_too_small_for_the_context_shortens_it(pair, slow):
+    with serving(slow, cache_bytes=slow.cache_bytes(128)) as url, Client(pair.draft, url) as client:
+        assert client.room([1] * 28) == 100
+
+
+def test_a_prefix_is_reused_within_a_key_and_never_across_keys(pair, slow):
+    prompt, starts = tiny.some_tokens(40), []
+    with serving(slow, keys=["one", "two"]) as url:
+        for key, seed in (("one", None), ("two", None), ("one", None), ("one", 1), ("one", 1)):
+            with Client(pair.draft, url, api_key=key) as client:
+                slow.passes.clear()
+                client.generate(prompt, scheme="cloud", max_tokens=3, ignore_eos=True, seed=seed)
+                starts.append(slow.passes[0][0][0])
+    assert starts == [0, 0, 39, 0, 39]  # A seeded request cannot use entries that an unpadded pass wrote.
+
+
+def test_a_long_prefill_goes_in_chunks_beside_others(pair, slow):
+    with serving(slow) as url, Client(pair.draft, url) as client:
+        stream = client.stream([1], scheme="cloud", max_tokens=400, ignore_eos=True)
+        next(stream)
+        client.generate(tiny.some_tokens(200), scheme="cloud", max_tokens=1)
+        stream.close()
+    shared = [each for each in slow.passes if any(scored == 0 for _, _, scored in each)]
+    assert len(shared) > 3 and all(len(each) == 2 and sum(rows for _, rows, _ in each) <= slow.chunk for each in shared)
+
+
+def test_running_out_of_memory_delays_a_request_and_a_fault_fails_only_its_own(pair, slow):
+    shortages = [MemoryError()] * 3
+
+    def fault(batch):
+        if any(work.tokens[0] == 1 for work in batch):
+            raise RuntimeError("a bug")
+        if any(len(work.tokens) == 9 for work in batch) and shortages:
+            raise shortages.pop()
+
+    options = {"scheme": "cloud", "seed": 0, "max_tokens": 30, "ignore_eos": True}
+    with serving(slow) as url, Client(pair.draft, url) as client, ThreadPoolExecutor() as pool:
+        expected, slow.fault = client.generate([2], **options).token_ids, fault
+        survivor = pool.submit(client.generate, [2], **options)
+        until(lambda: not shortages)
+        with pytest.raises(ProtocolError, match="RuntimeError"):
+            client.generate([1], **options)
+        assert survivor.result().token_ids == expected and survivor.result().stats.reconnects > 0
+
+
+def batcher(costs, jobs):
+    made = Batcher(TABLE, PassCosts(costs), Caches(TABLE, 2**20, 0, TABLE.release))
+    for _ in range(jobs):
+        request = Request(opening(16, 50, tokens=(0, 0)), TABLE.info, m.Mode.STREAM)
+        made.jobs.append(job := Job(request, lease=made._caches.take(0, [0], False)[0]))
+        job.request.cached = 1
+        request.receive(request.codec.encode(m.Hints(2, (m.Hint(0, 1, 9), m.Hint(1, 1, 9), m.Hint(1, 1, 9)))), 0)
+    return made
+
+
+def test_speculation_shrinks_under_load():
+    costs = {1: 1.0, 16: 2.5}
+    assert [[len(plan.guessed) for _, plan in batcher(costs, jobs).next_batch()] for jobs in (1, 8)] == [[3], [1] * 8]
+
+
+def test_rounds_are_advised_only_when_saturated_with_cheap_rows():
+    cheap, dear = {1: 1.0, 64: 1.2}, {1: 1.0, 16: 2.5}
+    cases = (cheap, 16), (cheap, 4), (dear, 16)
+    assert [batcher(*case).advice() for case in cases] == [m.Mode.ROUNDS, m.Mode.STREAM, m.Mode.STREAM]
+
+
+def test_auto_follows_that_advice_unless_it_has_a_seed(client, monkeypatch):
+    monkeypatch.setattr(Batcher, "advice", lambda self: m.Mode.ROUNDS)
+    unseeded, seeded = (client.generate("Hi", max_tokens=20, ignore_eos=True, seed=seed) for seed in (None, 1))
+    assert (unseeded.scheme, seeded.scheme) == ("c-sqs", "coupled") and unseeded.stats.paper_bits > 0
+
+
+def test_a_slow_reader_holds_back_only_itself():
+    made = batcher({1: 1.0, 16: 2.5}, 2)
+    made.jobs[0].unsent.extend([m.Tokens((1,))] * 16)
+    assert [job for job, _ in made.next_batch()] == [made.jobs[1]]

@@ -1,0 +1,105 @@
+import math
+import re
+from itertools import combinations
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from parts.frames import GOLDEN, SIZES, bits
+from parts.running import ROOT
+from sqs_core.lattice import Lattice, Proposal
+from sqs_core.wire import messages as m
+from sqs_core.wire.bits import BitWriter
+from sqs_core.wire.codec import Codec
+from sqs_core.wire.combinatorial import paper_bits, proposal_bits, rank, unrank, write_proposal
+from sqs_core.wire.errors import Code, ProtocolError
+
+CODEC = Codec(*SIZES)
+
+
+@pytest.mark.parametrize("name", GOLDEN)
+def test_golden_frames_in_both_directions(name):
+    message, fields = GOLDEN[name]
+    assert CODEC.encode(message).hex() == bits(fields).hex()
+    assert CODEC.decode(bits(fields)) == message
+
+
+def test_the_documented_examples_are_the_golden_frames():
+    text = (ROOT / "docs/protocol.md").read_text(encoding="utf-8")
+    examples = {name: bytes.fromhex(digits) for name, digits in re.findall(r"```hex (\w+)\n([^`]+)```", text)}
+    assert examples == {name: bits(fields) for name, (_, fields) in GOLDEN.items()}
+
+
+def test_ranks_count_subsets_in_colexicographic_order():
+    for size in range(8):
+        subsets = sorted(combinations(range(9), size), key=lambda subset: subset[::-1])
+        assert [rank(subset) for subset in subsets] == list(range(len(subsets)))
+        assert [unrank(value, size) for value in range(len(subsets))] == subsets
+
+
+@pytest.mark.parametrize("start", [0, 1, 500, m.MAX_VOCABULARY - 128])
+def test_ranks_at_the_edges(start):
+    for members in (tuple(range(start, start + 128)), (*range(127), start + 127)):
+        assert unrank(rank(members), 128) == members
+
+
+@st.composite
+def rounds(draw):
+    size, resolution = draw(st.sampled_from([2, 300, 50257, m.MAX_VOCABULARY])), draw(st.integers(1, 1024))
+    rng, proposals = draw(st.randoms(use_true_random=True)), []
+    for _ in range(draw(st.integers(0, 4))):
+        n = draw(st.integers(1, min(128, size, resolution)))
+        ids, cuts = (
+            sorted(rng.sample(range(size), n)),
+            [0, *sorted(rng.sample(range(1, resolution), n - 1)), resolution],
+        )
+        counts = tuple(cuts[i + 1] - cuts[i] for i in range(n))
+        proposals.append(Proposal(rng.choice(ids), Lattice(tuple(ids), counts)))
+    return Codec(size, resolution), m.Draft(draw(st.integers(0, 255)), tuple(proposals))
+
+
+@given(rounds())
+def test_any_round_survives_and_costs_what_was_promised(case):
+    codec, message = case
+    assert codec.decode(codec.encode(message)) == message
+    for proposal in message.proposals:
+        write_proposal(writer := BitWriter(), proposal, codec.vocabulary, codec.resolution)
+        assert writer.length == proposal_bits(len(proposal.lattice.ids), codec.vocabulary, codec.resolution)
+
+
+@st.composite
+def damaged_frames(draw):
+    frame = bytearray(bits(draw(st.sampled_from(list(GOLDEN.values())))[1]))
+    for _ in range(draw(st.integers(0, 3))):
+        frame[draw(st.integers(0, len(frame) - 1))] = draw(st.integers(0, 255))
+    return bytes(frame[: len(frame) - draw(st.sampled_from([0, 0, 0, 1, 5]))]) + draw(
+        st.sampled_from([b"", b"", b"\0"])
+    )
+
+
+@settings(max_examples=1500)
+@given(damaged_frames() | st.binary(max_size=12))
+def test_any_bytes_are_refused_or_encode_back_to_themselves(frame):
+    try:
+        message = CODEC.decode(frame)
+    except ProtocolError as error:
+        assert error.code in (Code.MALFORMED, Code.UNSUPPORTED_VERSION, Code.INVALID_REQUEST)
+    else:
+        assert CODEC.encode(message) == frame
+
+
+def test_a_newer_version_says_what_to_upgrade():
+    with pytest.raises(ProtocolError, match="upgrade sqs-sd on the verifier"):
+        CODEC.decode(b"\x01\x02anything")
+
+
+def test_the_papers_cost():
+    expected = math.log2(math.comb(49152, 8)) + math.log2(math.comb(107, 7))
+    assert paper_bits(8, 49152, 100, sends_size=False) == pytest.approx(expected)
+    assert paper_bits(8, 49152, 100, sends_size=True) == pytest.approx(expected + 16)
+
+
+def test_a_hint_fits_32_bits_at_the_largest_vocabulary():
+    frames = [Codec(m.MAX_VOCABULARY).encode(m.Hints(0, (m.Hint(255, 2**19 - 1, 15),) * n)) for n in (8, 16)]
+    assert len(frames[1]) - len(frames[0]) <= 32  # Eight hints' bytes are one hint's bits.

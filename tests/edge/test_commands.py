@@ -1,0 +1,177 @@
+import json
+import os
+import signal
+import subprocess
+
+import pexpect
+import pytest
+
+from parts import tiny
+from parts.running import PATIENCE, metric, program, refused, run, serving, succeeded, until
+from parts.tables import scripted
+from sqs_bench.simulation.models import TableBackend
+
+STATS = "prompt_tokens tokens passes drafted accepted resampled uplink_bits uplink_bytes downlink_bytes first_token_s"
+FIXED = "--seed", 1, "--max-tokens", 12, "--ignore-eos"
+
+
+@pytest.fixture
+def edge(pair, cloud):
+    def call(*arguments, env=None, **options):
+        env = {"SQS_DRAFT": str(pair.draft), "SQS_CLOUD": cloud, **(env or {})}
+        return run("sqs-edge", *arguments, env=env, **options)
+
+    return call
+
+
+def saying(pair, text, context=2**16):
+    script = tiny.tokenizer().encode(text).ids
+    return TableBackend(scripted(tiny.SIZE, script), pair.target.manifest.vocabulary, context)
+
+
+def test_text_goes_to_standard_output_and_one_line_of_stats_to_standard_error(edge, pair, cloud):
+    done, record = edge("generate", "Hi", *FIXED), json.loads(succeeded(edge("generate", "Hi", "--json", *FIXED)))
+    assert succeeded(done).rstrip("\n") == record["text"].rstrip("\n")
+    assert len(done.err.splitlines()) == 1 and "12 tokens" in done.err and "target in fp32" in done.err
+    assert (record["finish_reason"], record["scheme"], record["seed"]) == ("length", "coupled", 1)
+    assert len(record["token_ids"]) == 12 and {*STATS.split(), "tokens_per_s"} <= record["stats"].keys()
+    module = run("python", "-m", "edge_runtime", "generate", "Hi", "--draft", pair.source, "--cloud", cloud, *FIXED)
+    assert succeeded(module) == done.out and "Exporting" in module.err
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32"])
+def test_a_prompt_reads_the_same_however_it_was_saved(edge, client, encoding, tmp_path):
+    expected = client.generate("Grüße\n\n日本語", seed=1, max_tokens=12, ignore_eos=True)
+    data = "\r\nGrüße\r\n\r\n日本語\r\n\r\n".encode(encoding)
+    (tmp_path / "prompt").write_bytes(data)
+    source = ["--prompt-file", tmp_path / "prompt"] if encoding == "utf-16" else []
+    record = json.loads(succeeded(edge("generate", "--json", *FIXED, *source, input=data, env={"LC_ALL": "C"})))
+    assert (record["token_ids"], record["stats"]["prompt_tokens"]) == (expected.token_ids, expected.stats.prompt_tokens)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "data", "words"),
+    [
+        ([], "café".encode("latin-1"), ["not valid UTF-8"]),
+        ([], "hi".encode("utf-16-le"), ["UTF-16"]),
+        ([], b"", ["prompt is empty"]),
+        (["x" * 600, "--raw"], b"", ["600", "512"]),
+        (["Hi", "--temperature", "-1"], b"", ["temperature"]),
+        (["Hi", "--max-tokens", "many"], b"", ["--max-tokens"]),
+        (["Hi", "--logit-bias", "seven"], b"", ["ID=BIAS"]),
+        (["Hi", "--draft", "."], b"", ["neither a bundle"]),
+        (["Hi", "--draft", ""], b"", ["--draft"]),
+        (["Hi", "--provider", "cuda"], b"", ["sqs-export draft --precision fp16"]),
+    ],
+    ids=lambda value: str(value)[:30],
+)
+def test_a_mistake_is_one_line(edge, arguments, data, words):
+    done = edge("generate", *arguments, input=data)
+    refused(done, *words)
+    assert done.out == ""
+
+
+def test_an_empty_raw_prompt_starts_from_the_start_token(edge):
+    assert json.loads(succeeded(edge("generate", "", "--raw", "--json", *FIXED)))["stats"]["prompt_tokens"] == 1
+
+
+def test_template_options_reach_the_template(edge, client):
+    done = edge("generate", "Hi", "--json", "--template-option", "enable_thinking=false", *FIXED)
+    assert json.loads(succeeded(done))["stats"]["prompt_tokens"] == 512 - client.room("Hi") + len("(quick)")
+
+
+@pytest.mark.parametrize("ending", ["interrupt", "head"])
+def test_ctrl_c_and_a_closed_pipe_exit_quietly_and_free_the_cloud(pair, ending):
+    with serving(saying(pair, "word ")) as url:
+        command = [program("sqs-edge"), "generate", "a", "--raw", "--max-tokens=60000", "--scheme=c-sqs"]
+        child = subprocess.Popen([*command, "--draft", pair.draft, "--cloud", url], stdout=-1, stderr=-1)
+        assert child.stdout.read(4) == b"word"
+        if ending == "interrupt":
+            child.send_signal(signal.SIGINT)
+            child.stdout.read()
+        child.stdout.close()
+        assert child.stderr.read().strip() == b"" and child.wait() == (130 if ending == "interrupt" else 0)
+        until(lambda: metric(url, "sqs_active_requests") == metric(url, "sqs_cache_bytes") == 0)
+        assert metric(url, "sqs_tokens_total") < 60000
+
+
+def test_your_own_sparsifier_and_its_trace(edge, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "class Three:\n"
+        "    def select(self, q): return q.argsort()[-3:]\n"
+        "    def commit(self, count): pass\n"
+        "    def rollback(self): pass\n"
+    )
+    mine = edge("generate", "Hi", "--json", "--scheme", "mine:Three", "--trace", "trace", *FIXED, cwd=tmp_path)
+    ours = edge("generate", "Hi", "--json", "--scheme", "k-sqs", "--keep", 3, *FIXED)
+    record, trace = json.loads(succeeded(mine)), list(map(json.loads, (tmp_path / "trace").read_text().splitlines()))
+    assert record["token_ids"] == json.loads(succeeded(ours))["token_ids"]
+    assert len(trace) == record["stats"]["drafted"] and {line["kept"] for line in trace} == {3}
+    assert sum(line["bits"] for line in trace) == record["stats"]["uplink_bits"]
+    assert sum(line["verdict"] == "accepted" for line in trace) == record["stats"]["accepted"]
+
+
+def test_drafts_are_coloured_unless_that_is_turned_off(edge):
+    arguments = "generate", "Hi", "--scheme=c-sqs", "--show-drafts", "--seed=1", "--max-tokens=60", "--ignore-eos"
+    coloured, plain = succeeded(edge(*arguments)), succeeded(edge(*arguments, env={"NO_COLOR": "1"}))
+    assert "\x1b[32m" in coloured and "\x1b[31m" in coloured
+    assert "\x1b" not in plain and "][" in plain
+
+
+def test_help_loads_no_heavy_module():
+    lines = run("python", "-X", "importtime", "-m", "edge_runtime", "--help").err.splitlines()
+    loaded = {line.split("|")[-1].strip() for line in lines}
+    assert "click" in loaded and not loaded & {"numpy", "aiohttp", "onnxruntime", "tokenizers", "asyncio"}
+
+
+def terminal(*arguments):
+    return pexpect.spawn(program("sqs-edge"), list(map(str, arguments)), env=dict(os.environ), timeout=PATIENCE)
+
+
+def test_the_model_cannot_send_control_codes_to_a_terminal(pair):
+    with serving(saying(pair, "a\x1b]0;x\x07\r\x9b")) as url:
+        shown = terminal("generate", "a", "--raw", "--max-tokens=10", "--draft", pair.draft, "--cloud", url).read()
+    assert rb"a\x1b]0;x\x07\r\x9b" in shown and b"\x1b" not in shown
+
+
+def test_chat_has_history_and_ctrl_c_stops_only_the_answer(pair):
+    with serving(saying(pair, "more ")) as url:
+        chat = terminal("chat", "--draft", pair.draft, "--cloud", url, "--scheme=c-sqs")
+        for keys in ("first question\r", "\x1b[A"):
+            chat.expect_exact(">")
+            chat.send(keys)
+            if keys.startswith("\x1b"):
+                chat.expect_exact("first question")
+                chat.send("\r")
+            chat.expect_exact("more more")
+            chat.sendintr()
+            chat.expect_exact("[stopped]")
+        chat.expect_exact(">")
+        chat.sendeof()
+        chat.expect(pexpect.EOF)
+        assert chat.wait() == 0
+
+
+def test_chat_drops_old_turns_but_never_the_system_prompt(edge, pair):
+    prompts, backend = [], saying(pair, "yes ", context=160)
+    inner = backend.run
+    backend.run = lambda batch: prompts.append(batch[0].tokens[: batch[0].prompt_length]) or inner(batch)
+    with serving(backend) as url:
+        lines = "".join(f"question {n}\r\n\r\n" for n in range(5)).encode()
+        done = edge("chat", "--cloud", url, "--system", "Be brief.", "--max-tokens=8", input=lines)
+    assert succeeded(done).count("\n") == 5 and "dropped the oldest turn" in done.err
+    last = tiny.tokenizer().decode(prompts[-1])
+    assert all(part in last for part in ("Be brief.", "question 3", "question 4")) and "question 0" not in last
+
+
+def test_doctor_checks_every_part(edge, pair, tmp_path):
+    report = succeeded(edge("doctor", "--draft", pair.int8.folder))
+    for name in ("install", "logits", "placement", "step", "draft", "cloud", "vocabulary", "speed-up"):
+        assert f"ok    {name}" in report
+    assert "2 attention on cpu" in report
+    swapped = tiny.bundle(tiny.checkpoint(tmp_path / "swapped", words=tiny.tokenizer(swap=("a", "b"))))
+    manifest = json.loads((path := swapped.folder / "sqs-bundle.json").read_text())
+    refused(edge("doctor", "--draft", swapped.folder), "failed: vocabulary")
+    manifest["reference"]["tokens"].reverse()
+    path.write_text(json.dumps(manifest))
+    refused(edge("doctor", "--draft", swapped.folder, "--cloud", "127.0.0.1:1"), "failed: logits, cloud")

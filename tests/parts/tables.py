@@ -1,0 +1,40 @@
+"""Both state machines, joined on a virtual link, with models that are functions of the text."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from edge_runtime.drafting import Timing
+from edge_runtime.options import Options
+from sqs_bench.simulation.models import TableBackend, TableDraft
+from sqs_bench.simulation.run import Simulation
+from sqs_core.model.vocabulary import Vocabulary
+from sqs_core.wire.messages import Mode, Open
+
+FAST_DRAFT = Timing(step=0.004, round_trip=0.02, target_pass=0.1, row=0.004)
+
+
+def opening(size, count=8, prompt=(0,), seed=0, options=None, **changes):
+    options = options or Options(temperature=1)
+    mode = Mode.STREAM if options.scheme in ("cloud", "coupled", "auto") else Mode.ROUNDS
+    numbers = size, options.resolution, len(prompt) + count, len(prompt)
+    return replace(Open(1, 0, mode, seed, *numbers, tuple(prompt), options.sampling), **changes)
+
+
+def converse(draft, target, size, count, *, seed=0, prompt=(0,), ends=(), timing=FAST_DRAFT, tamper=None, **settings):
+    options = Options(**{"temperature": 1, **settings})
+    backend = TableBackend(target, Vocabulary(size, "", end_tokens=ends))
+    draft = draft if isinstance(draft, TableDraft) else TableDraft(draft)
+    extra = {"tamper": tamper} if tamper else {}
+    return Simulation(opening(size, count, prompt, seed, options), options, draft, backend, timing, **extra).run()
+
+
+def scripted(size, script, prompt_length=1):
+    """A model that is all but sure of `script`, over and over."""
+
+    def logits(text):
+        row = np.zeros(size)
+        row[script[(len(text) - prompt_length) % len(script)]] = 40
+        return row
+
+    return logits

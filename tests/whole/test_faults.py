@@ -1,0 +1,175 @@
+"""Links that break, and verifiers that stop."""
+
+import asyncio
+import json
+import random
+import signal
+import socket
+import ssl
+import subprocess
+
+import pytest
+import trustme
+
+from cloud_verifier.backends.onnx import OnnxBackend
+from edge_runtime import Client, LinkError, ProtocolError
+from parts.running import (
+    Gated,
+    background,
+    cloud_process,
+    emulated,
+    fetch,
+    metric,
+    port_of,
+    program,
+    run,
+    serving,
+    until,
+)
+from sqs_bench.links import Profile
+
+SCHEMES = ["qs", "k-sqs", "c-sqs", "coupled", "auto", "cloud"]
+LONG = {"seed": 7, "max_tokens": 450, "ignore_eos": True, "temperature": 1}
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_100_cuts_and_stalls_change_no_seeded_text(pair, scheme):
+    rng, faults, reconnects = random.Random(scheme), 0, 0
+    backend = Gated(OnnxBackend(pair.int8, threads=1))
+    with (
+        serving(backend) as url,
+        emulated(url, Profile(2, 1e6, 1e6)) as link,
+        Client(pair.draft, link.url, threads=1) as client,
+    ):
+        expected = client.generate("Hi", scheme=scheme, **LONG)
+
+        def disturb(batch):  # In mid-pass, so that each fault falls within a live request.
+            nonlocal faults
+            if faults < 100 and rng.random() < 0.25:
+                faults += 1
+                link.cut() if rng.random() < 0.6 else link.stall(rng.uniform(0.005, 0.05))
+
+        backend.fault = disturb
+        while faults < 100:
+            pieces = list(client.stream("Hi", scheme=scheme, **LONG))
+            assert [piece.token_id for piece in pieces[:-1]] == expected.token_ids
+            assert "".join(piece.text for piece in pieces) == expected.text
+            reconnects += pieces[-1].result.stats.reconnects
+    assert reconnects > 25
+
+
+def test_a_long_stall_is_noticed_and_resumed(pair, slow):
+    options = {**LONG, "max_tokens": 60}
+    with serving(slow) as url, emulated(url) as link, Client(pair.draft, link.url, patience=3) as client:
+        expected, stream = client.generate("Hi", **options), client.stream("Hi", **options)
+        next(stream)
+        link.stall(2)
+        result = list(stream)[-1].result
+    assert result.token_ids == expected.token_ids and result.stats.reconnects > 0
+
+
+def test_kill_9_and_a_restart_change_no_seeded_text(pair):
+    with cloud_process(pair.int8.folder) as first, emulated(first.url, Profile(4, 1e6, 1e6)) as link:
+        with Client(pair.draft, first.url, threads=1) as direct:
+            expected = [direct.generate("Hi", scheme=scheme, **LONG).token_ids for scheme in SCHEMES]
+        with Client(pair.draft, link.url, threads=1, patience=120) as client:
+            streams = [client.stream("Hi", scheme=scheme, **LONG) for scheme in SCHEMES]
+            assert all(next(stream).token_id is not None for stream in streams)
+            first.kill()
+            first.wait()
+            with cloud_process(pair.int8.folder, "--port", port_of(first.url)):
+                results = [list(stream)[-1].result for stream in streams]
+    assert [result.token_ids for result in results] == expected
+    assert all(result.stats.reconnects for result in results)
+
+
+def test_another_target_refuses_to_resume(pair, slow):
+    with (
+        serving(slow) as url,
+        serving(OnnxBackend(pair.int8)) as other,
+        emulated(url) as link,
+        Client(pair.draft, link.url) as client,
+    ):
+        next(stream := client.stream("Hi", **LONG))
+        link.emulator._upstream = "127.0.0.1", port_of(other)
+        link.cut()
+        with pytest.raises(ProtocolError, match="another target"):
+            list(stream)
+        assert client.generate("Hi", max_tokens=1).stats.precision == "int8"
+
+
+def test_a_pass_that_outlasts_three_heartbeats_keeps_the_link(pair, slow):
+    with serving(slow, heartbeat_s=0.6) as url, Client(pair.draft, url, patience=3.6) as client:
+        slow.delay = 2
+        assert client.generate("Hi", scheme="cloud", max_tokens=1).stats.reconnects == 0
+
+
+def test_an_edge_that_vanishes_frees_its_cache(pair, slow):
+    with serving(slow, heartbeat_s=0.3) as url, emulated(url) as link, Client(pair.draft, link.url) as client:
+        next(stream := client.stream("Hi", scheme="c-sqs", **LONG))
+        link.stall(600)
+        until(lambda: metric(url, "sqs_active_requests") == 0)
+        assert metric(url, "sqs_cache_bytes") == metric(url, "sqs_cache_parked_bytes") == 0
+        stream.close()
+
+
+def test_sigterm_drains(pair):
+    with cloud_process(pair.target.folder) as server, emulated(server.url, Profile(10, 1e6, 1e6)) as link:
+        with Client(pair.draft, link.url) as client:
+            next(stream := client.stream("Hi", scheme="c-sqs", draft_length=1, **{**LONG, "max_tokens": 200}))
+            server.send_signal(signal.SIGTERM)
+            until(lambda: fetch(f"{server.url}/health").status == 503)
+            stats = list(stream)[-1].result.stats
+        assert (stats.tokens, stats.reconnects, server.wait()) == (200, 0, 0)
+
+
+@pytest.mark.parametrize("flags", [["--json"], ["--json", "--fallback=local"], ["--fallback=local"]])
+def test_when_the_cloud_is_gone_for_good_the_text_so_far_is_kept(pair, slow, flags):
+    with serving(slow) as url:
+        command = [program("sqs-edge"), "generate", "Hi", "--ignore-eos", "--max-tokens=400", "--patience=1", *flags]
+        child = subprocess.Popen([*command, "--draft", pair.draft, "--cloud", url], stdout=-1, stderr=-1)
+        until(lambda: metric(url, "sqs_tokens_total") > 10)
+    out, err = (data.decode() for data in child.communicate())
+    if flags == ["--json"]:
+        assert child.returncode == 1 and "gave up after 1 s" in err and 10 <= len(json.loads(out)["token_ids"]) < 400
+    elif "--json" in flags:
+        stats = json.loads(out)["stats"]
+        assert child.returncode == 0 and stats["tokens"] == 400 and 10 <= stats["local_from"] < 400
+    else:
+        assert child.returncode == 0 and "the text is the draft's own" in err and "the draft alone from token" in err
+
+
+def test_with_no_cloud_at_all_only_the_fallback_answers(pair):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        with Client(pair.draft, f"127.0.0.1:{closed.getsockname()[1]}") as client:
+            with pytest.raises(LinkError, match="cannot connect"):
+                client.generate("Hi")
+            result = client.generate("Hi", fallback="local", max_tokens=5, ignore_eos=True)
+    assert (result.scheme, result.stats.local_from, result.stats.model) == ("local", 0, "draft")
+
+
+def test_https_proxy_and_no_proxy_apply_to_wss(pair, slow, tmp_path):
+    authority, tls, tunnels = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH), []
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    authority.cert_pem.write_to_path(tmp_path / "ca.pem")
+
+    async def pipe(reader, writer):
+        while data := await reader.read(65536):
+            writer.write(data)
+        writer.close()
+
+    async def tunnel(reader, writer):
+        tunnels.append((await reader.readuntil(b"\r\n\r\n")).split()[0])
+        far_reader, far_writer = await asyncio.open_connection("127.0.0.1", port_of(url))
+        writer.write(b"HTTP/1.1 200 OK\r\n\r\n")
+        await asyncio.gather(pipe(reader, far_writer), pipe(far_reader, writer), return_exceptions=True)
+
+    with serving(slow, tls=tls) as url, background() as there:
+        proxy = there.call(asyncio.start_server(tunnel, "127.0.0.1", 0))
+        edge = "generate", "Hi", "--max-tokens=2", "--draft", pair.draft, "--ca-file", tmp_path / "ca.pem"
+        for bypass, expected in (("127.0.0.1", set()), ("other.test", {b"CONNECT"})):
+            env = {"HTTPS_PROXY": f"http://127.0.0.1:{proxy.sockets[0].getsockname()[1]}", "NO_PROXY": bypass}
+            assert run("sqs-edge", *edge, "--cloud", url.replace("https", "wss"), env=env).code == 0
+            assert set(tunnels) == expected
+        there.loop.call_soon_threadsafe(proxy.close)

@@ -1,0 +1,90 @@
+"""deploy/nginx.conf under a real nginx. Only its ports and paths are changed."""
+
+import shutil
+import signal
+import socket
+import ssl
+import subprocess
+from contextlib import ExitStack, contextmanager
+
+import pytest
+import trustme
+
+from edge_runtime import Client, LinkError
+from parts.running import ROOT, cloud_process, fetch, metric, port_of, serving, until
+
+NGINX = shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin")
+KEY = {"Authorization": "Bearer key"}
+
+pytestmark = pytest.mark.skipif(not NGINX, reason="nginx is not installed")
+
+
+@contextmanager
+def nginx(folder, verifiers):
+    authority = trustme.CA()
+    issued = authority.issue_cert("127.0.0.1")
+    issued.cert_chain_pems[0].write_to_path(folder / "certificate.pem")
+    issued.private_key_pem.write_to_path(folder / "key.pem")
+    authority.cert_pem.write_to_path(folder / "ca.pem")
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    site = (ROOT / "deploy/nginx.conf").read_text().replace("/etc/sqs-sd", str(folder))
+    line = next(line for line in site.splitlines() if "127.0.0.1:8765" in line)
+    site = site.replace(line, "\n".join(line.replace("8765", str(port_of(url))) for url in verifiers))
+    site = site.replace("listen 443", f"listen 127.0.0.1:{port}")
+    site = site.replace("location / {", "location /a/b/ { rewrite ^/a/b(.*) $1 last; }\n location / {")
+    paths = "".join(f"{kind}_temp_path {folder};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
+    (folder / "nginx.conf").write_text(f"daemon off; pid pid; events {{}} http {{ access_log off; {paths}\n{site}}}")
+    child = subprocess.Popen([NGINX, "-p", folder, "-e", folder / "log", "-c", folder / "nginx.conf"])
+    try:
+        until(lambda: child.poll() is not None or (folder / "pid").exists())
+        assert child.poll() is None, (folder / "log").read_text()
+        yield f"https://127.0.0.1:{port}", folder / "ca.pem"
+    finally:
+        child.terminate()
+        child.wait()
+
+
+def test_it_carries_requests_keeps_metrics_private_and_needs_a_key(pair, slow, cloud, tmp_path):
+    with serving(slow, keys=["key"]) as verifier, nginx(tmp_path, [verifier]) as (url, ca):
+        for prefix in ("", "/a/b", "/a/b/"):
+            with Client(pair.draft, url + prefix, api_key="key", ca_file=ca) as client:
+                assert client.generate("Hi", scheme="c-sqs", max_tokens=9, ignore_eos=True).stats.tokens == 9
+        trusting = ssl.create_default_context(cafile=ca)
+        assert fetch(f"{url}/metrics", headers=KEY, context=trusting).status == 404
+        assert fetch(f"{url}/v1/info", context=trusting).status == 401
+    refusal = pytest.raises(LinkError, match="no API key")
+    with nginx(tmp_path, [cloud]) as (url, ca), Client(pair.draft, url, ca_file=ca) as client, refusal:
+        client.generate("Hi")
+
+
+def test_killing_and_restarting_replicas_loses_no_request(pair, tmp_path):
+    schemes, options = (
+        ["qs", "k-sqs", "c-sqs", "coupled", "auto", "cloud"],
+        {"seed": 1, "max_tokens": 480, "ignore_eos": True},
+    )
+    with ExitStack() as stack:
+
+        def start(port=0):
+            return stack.enter_context(
+                cloud_process(pair.int8.folder, "--api-key=key", "--drain-timeout=0.01", "--port", port)
+            )
+
+        replicas = [start() for _ in range(3)]
+        url, ca = stack.enter_context(nginx(tmp_path, [replica.url for replica in replicas]))
+        client = stack.enter_context(Client(pair.draft, url, api_key="key", ca_file=ca, threads=1))
+        expected = [client.generate("Hi", scheme=scheme, **options).token_ids for scheme in schemes]
+        for index, ending in ((0, signal.SIGKILL), (0, signal.SIGTERM), (1, signal.SIGTERM), (2, signal.SIGTERM)):
+            reconnects = 0
+            while not reconnects:  # Until the signal falls on a replica that has work.
+                streams = [client.stream("Hi", scheme=scheme, **options) for scheme in schemes]
+                assert all(next(stream).token_id is not None for stream in streams)
+                if busy := metric(replicas[index].url, "sqs_active_requests", KEY):
+                    replicas[index].send_signal(ending)
+                results = [list(stream)[-1].result for stream in streams]
+                assert [result.token_ids for result in results] == expected
+                if busy:
+                    replicas[index].wait()
+                    replicas[index] = start(port_of(replicas[index].url))
+                reconnects = sum(result.stats.reconnects for result in results)
