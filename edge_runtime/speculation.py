@@ -60,15 +60,11 @@ class Speculation:
 
     def _turn(self) -> tuple[m.Uplink | None, bool, float | None]:
         """Send before thinking: at most one message, and at most one step."""
-        drafter, started = self._catch_up(), time.monotonic()
-        if (message := drafter.poll(started)) is not None:
+        drafter = self._catch_up()
+        if (message := drafter.poll(time.monotonic())) is not None:
             return message, True, None
-        assert self._tree is not None
-        is_step, started = self._tree.backlog <= 4, time.monotonic()
-        if not drafter.think(started):
+        if not drafter.think(time.monotonic()):
             return None, False, drafter.wake_at
-        if is_step:
-            self._timing.step += 0.25 * (time.monotonic() - started - self._timing.step)
         return self._catch_up().poll(time.monotonic()), True, None
 
     def _catch_up(self) -> Drafter:

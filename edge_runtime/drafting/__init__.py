@@ -19,6 +19,22 @@ class Timing:
     row: float = 0.018  # Added to a pass.
 
 
+class Stopwatch:
+    """Times draft steps from the moments that the caller passes in: a `think`, and the `poll` after it."""
+
+    def __init__(self, timing: Timing) -> None:
+        self._timing = timing
+        self._started: float | None = None
+
+    def start(self, now: float, backlog: int) -> None:
+        self._started = now if backlog <= 4 else None  # Prefill is no step.
+
+    def stop(self, now: float) -> None:
+        if self._started is not None:
+            self._timing.step += 0.25 * (now - self._started - self._timing.step)
+        self._started = None
+
+
 class Drafter(Protocol):
     wake_at: float | None  # When `poll` may next have something, if no message comes first.
 
@@ -35,4 +51,4 @@ class Drafter(Protocol):
         """The next message to send. It runs no model."""
 
     def think(self, now: float) -> bool:
-        """Run one step of the draft, if any is worth running."""
+        """Run one step of the draft, if any is worth running. If it did, `poll` must come next."""

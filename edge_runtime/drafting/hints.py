@@ -2,7 +2,7 @@
 
 from itertools import islice
 
-from edge_runtime.drafting import FRAME_OVERHEAD, Timing
+from edge_runtime.drafting import FRAME_OVERHEAD, Stopwatch, Timing
 from edge_runtime.drafting.guess import guess
 from edge_runtime.drafting.lookup import LONGEST_MATCH, Lookup
 from edge_runtime.drafting.pace import Pace
@@ -29,7 +29,7 @@ class HintDrafter:
         self._hint_bits = Codec(opening.vocabulary).hint_bits
         self._lookup = Lookup()
         self._lookup.extend(tree.tokens)
-        self._rest = Rest(timing)
+        self._rest, self._stopwatch = Rest(timing), Stopwatch(timing)
         self._pace: Pace | None = None  # None until the cloud is ready.
         self._sent = 0
         self._copy_on(tree.root)
@@ -66,11 +66,13 @@ class HintDrafter:
         best = list(islice((leaf for leaf in leaves if self._tree.fits(leaf[0])), _WIDTH))
         if not best:
             return False
+        self._stopwatch.start(now, self._tree.backlog)
         for node in self._tree.expand([node for node, reach in best if reach >= _WORTH_A_ROW * best[0][1]]):
             self._branch(node)
         return True
 
     def poll(self, now: float) -> m.Hints | None:
+        self._stopwatch.stop(now)
         self.wake_at = None
         if self._pace is None or self._pace.blocked:
             return None

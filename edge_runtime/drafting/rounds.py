@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from edge_runtime import defaults
-from edge_runtime.drafting import FRAME_OVERHEAD, Timing, schemes
+from edge_runtime.drafting import FRAME_OVERHEAD, Stopwatch, Timing, schemes
 from edge_runtime.drafting.guess import guess
 from edge_runtime.drafting.length import Length, claims
 from edge_runtime.drafting.tree import Node, Tree
@@ -51,7 +51,7 @@ class RoundDrafter:
         self.wake_at: float | None = None
         self._tree, self._opening, self._ends, self._timing = tree, opening, ends, timing
         self._options, self._stats = options, stats
-        self._sparsifier, self._length = schemes.sparsifier(options), Length()
+        self._sparsifier, self._length, self._stopwatch = schemes.sparsifier(options), Length(), Stopwatch(timing)
         self._budget = options.budget or (float("inf") if options.draft_length else defaults.BUDGET)
         self.reopen()
 
@@ -70,7 +70,8 @@ class RoundDrafter:
             return
         accepted = sum(node.token == token for (node, _), token in zip(self._round, tokens, strict=False))
         self._sparsifier.commit(min(len(tokens), len(self._round)))  # The extra token makes no update.
-        self._length.record([about.claims[node.token] for node, about in self._round], accepted, self._steps)
+        steps = len(self._round) if self._options.clockless else self._steps  # Drafting ahead runs by the clock.
+        self._length.record([about.claims[node.token] for node, about in self._round], accepted, steps)
         for index, (node, about) in enumerate(self._round):
             self._report(
                 node, about, "accepted" if index < accepted else "rejected" if index < len(tokens) else "unused"
@@ -79,6 +80,7 @@ class RoundDrafter:
         self.reopen()
 
     def poll(self, now: float) -> m.Draft | m.Alone | None:
+        self._stopwatch.stop(now)
         if self._alone or self._due is not None:
             return None
         if not self._tree.fits(self._tree.root):
@@ -99,9 +101,12 @@ class RoundDrafter:
         if self._alone:
             return False
         if self._due is None:
+            # Steps ahead are not timed. Their size depends on draws that the next round may use, and so must not
+            # reach its length.
+            self._stopwatch.start(now, self._tree.backlog)
             self._steps += len(self._tree.expand([self._tip]))
             return True
-        if now + 2 * self._timing.step > self._due:  # A step in progress would keep the verdict waiting.
+        if now + 2.5 * self._timing.step > self._due:  # A step in progress would keep the verdict waiting.
             return False
         if not self._foreseen:
             self._foresee()
