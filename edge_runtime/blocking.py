@@ -4,6 +4,7 @@ import asyncio
 import threading
 import weakref
 from collections.abc import Coroutine, Generator, Sequence
+from concurrent.futures import wait
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -45,6 +46,7 @@ class Client:
     def stream(self, prompt: Prompt, **options: Any) -> Generator[Piece, None, None]:
         """Yield a piece for each token, and then one that holds the result. Closing the stream ends the request."""
         pieces, turn = self._client.stream(prompt, **options), asyncio.Lock()
+        reader = threading.current_thread()
 
         async def advance() -> Piece | None:
             async with turn:
@@ -58,8 +60,10 @@ class Client:
             while (piece := self._wait(advance())) is not None:
                 yield piece
         finally:
-            if self._close.alive and threading.current_thread() is not self._thread:
-                self._wait(close())
+            if self._close.alive:
+                closing = asyncio.run_coroutine_threadsafe(close(), self._loop)
+                if threading.current_thread() is reader:  # The collector may get here on a thread that closing needs.
+                    closing.result()
 
     def room(self, prompt: Prompt, **options: Any) -> int:
         """How many tokens an answer to `prompt` could have. It is 0 or less if the prompt would be refused."""
@@ -71,6 +75,8 @@ class Client:
             raise InputError("this client is closed")
         future = asyncio.run_coroutine_threadsafe(work, self._loop)
         try:
+            while not wait([future], 0.2).done:  # On Windows, Ctrl-C cannot break an endless wait.
+                pass
             return future.result()
         finally:
             future.cancel()
@@ -88,7 +94,6 @@ def _shut_down(client: AsyncClient, loop: asyncio.AbstractEventLoop, thread: thr
             for task in others:
                 task.cancel()
             await asyncio.gather(*others, return_exceptions=True)
-            await loop.shutdown_asyncgens()
             await client.close()
         finally:
             loop.stop()

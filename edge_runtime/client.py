@@ -4,12 +4,14 @@ import asyncio
 import os
 import time
 from collections.abc import AsyncGenerator, Sequence
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from weakref import WeakSet
 
 from edge_runtime import defaults
+from edge_runtime.background import in_background
 from edge_runtime.cloud import Cloud, TransientError
 from edge_runtime.drafting import Timing, schemes
 from edge_runtime.local import local_tokens
@@ -22,8 +24,9 @@ from edge_runtime.speculation import Speculation
 from edge_runtime.text.output import Output
 from edge_runtime.text.prompt import Message, Prompt
 from edge_runtime.transcript import Transcript
-from edge_runtime.worker import Worker, in_background
+from edge_runtime.worker import Worker
 from sqs_core.errors import InputError
+from sqs_core.sampling import check_range
 from sqs_core.wire import messages as m
 from sqs_core.wire.errors import Code, ProtocolError
 
@@ -43,11 +46,13 @@ class AsyncClient:
         context: int | None = None,
         patience: float = defaults.PATIENCE_S,
     ) -> None:
+        check_range("patience", patience, 0.1, 86400)
         url = cloud or os.environ.get("SQS_CLOUD") or defaults.CLOUD
         self._cloud = Cloud(url, api_key or os.environ.get("SQS_API_KEY"), ca_file, heartbeat_s=patience / 6)
         self._draft = os.environ.get("SQS_DRAFT") if draft is None else draft
         self._provider, self._threads, self._context, self._patience = provider, threads, context, patience
         self._timing = Timing()
+        self._streams = WeakSet[AsyncGenerator[Piece, None]]()
         self._setting_up = asyncio.Lock()
         self._worker: Worker | None = None
         self._pairings: dict[bool, Pairing] = {}  # By whether the draft is alone.
@@ -59,9 +64,11 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
+        """End every request, and let go of the draft."""
+        for stream in list(self._streams):
+            with suppress(RuntimeError):  # One that a task is waiting on ends when its socket closes.
+                await stream.aclose()
         await self._cloud.close()
-        if self._worker:
-            self._worker.close()
         self._worker = None
 
     async def generate(self, prompt: Prompt, **options: Any) -> Result:
@@ -76,14 +83,16 @@ class AsyncClient:
             raise InputError("chat takes a list of messages; for a string, use generate")
         return await self.generate(messages, **options)
 
-    async def stream(self, prompt: Prompt, **options: Any) -> AsyncGenerator[Piece, None]:
+    def stream(self, prompt: Prompt, **options: Any) -> AsyncGenerator[Piece, None]:
         """Yield a piece for each token, and then one that holds the result. Closing the stream ends the request."""
+        self._streams.add(stream := self._stream(prompt, options))
+        return stream
+
+    async def _stream(self, prompt: Prompt, options: dict[str, Any]) -> AsyncGenerator[Piece, None]:
         settings = self._settings(options)
         pairing, settings, note = await self._pair(settings)
         tokens = await pairing.prompter.tokens(prompt, settings.raw, settings.template_options)
         opening, info = pairing.opening(tokens, settings), pairing.info
-        if opening.sampling.top_k != settings.top_k:
-            note = f"top-k was set to {opening.sampling.top_k}, as this verifier sees no more of the distribution"
         stats = Stats(prompt_tokens=len(tokens), model=info.model, precision=info.precision, note=note)
         ends = () if settings.ignore_eos else info.vocabulary.end_tokens
         output = Output(pairing.prompter.tokenizer, tokens, [*settings.stop, *pairing.prompter.implied_stops(prompt)])
@@ -151,6 +160,11 @@ class AsyncClient:
                     await retry.wait(error)
             return self._pairings[alone]
 
+    def _draft_context(self) -> int:
+        assert self._worker is not None
+        longest = self._worker.bundle.manifest.context
+        return min(longest, self._context or longest)
+
     async def _arrivals(
         self, remote: Remote | None, opening: m.Open, settings: Options, transcript: Transcript, stats: Stats
     ) -> AsyncGenerator[Arrival, None]:
@@ -165,7 +179,7 @@ class AsyncClient:
                 self._pairings.pop(False, None)
             raise
         except TransientError as error:
-            if not settings.fallback:
+            if not settings.fallback or len(opening.tokens) + len(transcript.token_ids) >= self._draft_context():
                 raise
             stats.note = str(error)
         assert self._worker is not None

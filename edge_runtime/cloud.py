@@ -20,6 +20,7 @@ from sqs_core.wire.info import Info
 from sqs_core.wire.messages import MAX_FRAME, VERSION
 
 _SCHEMES = {"http": "http", "https": "https", "ws": "http", "wss": "https"}
+_PASSING = (429, 502, 503, 504)
 _MAX_BODY = 64 << 20
 
 
@@ -54,6 +55,7 @@ class Cloud:
         self.goodbyes: set[asyncio.Task[None]] = set()
         self._session: aiohttp.ClientSession | None = None
         self._timeout_s = max(2.0, 3 * heartbeat_s)
+        self._closed = False
         self._options: dict[str, Any] = {}
         if api_key:
             self._options["headers"] = {"Authorization": f"Bearer {clean_key(api_key)}"}
@@ -72,11 +74,11 @@ class Cloud:
         task.add_done_callback(self.goodbyes.discard)
 
     async def close(self) -> None:
+        self._closed = True
         if self.goodbyes:
             await asyncio.wait(self.goodbyes, timeout=0.1)
         if self._session:
             await self._session.close()
-        self._session = None
 
     async def info(self) -> Info:
         try:
@@ -110,6 +112,8 @@ class Cloud:
             return socket
 
     def _http(self) -> aiohttp.ClientSession:
+        if self._closed:
+            raise LinkError("this client is closed")
         if self._session is None:
             timeout = aiohttp.ClientTimeout(connect=self._timeout_s, sock_read=self._timeout_s)
             self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=timeout)
@@ -132,7 +136,8 @@ class Cloud:
         try:
             yield
         except aiohttp.ClientHttpProxyError as error:
-            raise LinkError(f"the proxy refused to reach {self.url} (HTTP {error.status})") from None
+            kind = TransientError if error.status in _PASSING else LinkError
+            raise kind(f"the proxy refused to reach {self.url} (HTTP {error.status})") from None
         except aiohttp.WSServerHandshakeError as error:
             raise self._refusal(error.status, error.headers or {}, b"") from None
         except aiohttp.ClientConnectorCertificateError as error:
@@ -153,7 +158,7 @@ class Cloud:
         except (ValueError, KeyError, TypeError):
             detail = ""
         message = f"{self.url} answered HTTP {status}{detail}"
-        if status in (429, 502, 503, 504):
+        if status in _PASSING:
             advice = headers.get("Retry-After", "")
             return TransientError(message, min(float(advice), 60) if advice.isdecimal() else 0)
         mend = "pass a valid key with --api-key or SQS_API_KEY" if status == 401 else "check the URL"

@@ -1,7 +1,7 @@
 """Joins a draft to a target, and turns a prompt with its options into a request's opening message."""
 
 import secrets
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from edge_runtime.cloud import Cloud
 from edge_runtime.options import Options
@@ -78,6 +78,4 @@ class Pairing:
         sampling, size = options.sampling, self.info.vocabulary.size
         if sampling.logit_bias and (token := sampling.logit_bias[-1][0]) >= size:
             raise InputError(f"logit_bias names token {token}, and the model's ids end at {size - 1}")
-        if self.info.max_top_k and not sampling.top_k and sampling.temperature:
-            return replace(sampling, top_k=self.info.max_top_k)
         return sampling

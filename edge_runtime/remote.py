@@ -56,7 +56,7 @@ class Remote:
                 await retry.wait(error)
             self._stats.reconnects += 1
             if self._speculation:
-                self._speculation.reopen()
+                await self._speculation.reopen()
 
     async def _converse(self, link: Link, retry: Retry) -> None:
         await link.open(self._exchange.open())

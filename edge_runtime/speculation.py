@@ -46,7 +46,9 @@ class Speculation:
                 if alarm:
                     alarm.cancel()
 
-    def reopen(self) -> None:
+    async def reopen(self) -> None:
+        """A turn of the old connection may still be running. It must end first, or it would draft for the new one."""
+        await self._worker.call(lambda: None)
         self._news.append(None)
 
     async def finish(self) -> None:

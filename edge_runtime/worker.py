@@ -1,9 +1,8 @@
 """The thread that runs the draft, and the KV caches that wait there between requests."""
 
 import asyncio
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeVar
 
@@ -20,35 +19,17 @@ T = TypeVar("T")
 _MAX_IDLE_TREES = 4
 
 
-async def in_background(task: Callable[[], T]) -> T:
-    """Run a long task, such as an export, on a thread that Ctrl-C need not wait for."""
-    future = Future[T]()
-
-    def run() -> None:
-        if future.set_running_or_notify_cancel():
-            try:
-                future.set_result(task())
-            except Exception as error:
-                future.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(future)
-
-
 class Worker:
     def __init__(self, bundle: Bundle, provider: str, threads: int | None, context: int | None) -> None:
         self.bundle = bundle
         choose(provider, bundle.manifest)  # A provider that cannot work is refused now, not in mid-answer.
         self._load = partial(Decoder, bundle, provider=provider, threads=threads, context=context, masked=True)
-        self._thread = ThreadPoolExecutor(1, "draft")
+        self._thread = ThreadPoolExecutor(1, "draft")  # It ends when the last request lets go of this worker.
         self._decoder: Decoder | None = None
         self._idle: list[tuple[int, Tree]] = []  # With the size of vocabulary that each speaks.
 
     async def call(self, task: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, task)
-
-    def close(self) -> None:
-        self._thread.shutdown(wait=False)
 
     def decoder(self) -> Decoder:
         """Loaded on first use, on the worker thread, so that a request need not wait for it."""

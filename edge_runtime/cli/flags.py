@@ -43,7 +43,7 @@ client_flags = together(
     _flag("--api-key", str, "KEY", "The verifier's key.", envvar="SQS_API_KEY"),
     _flag("--api-key-file", _FILE, "FILE", "A file that holds that key."),
     _flag("--ca-file", _FILE, "FILE", "Trust these PEM certificates for https."),
-    _flag("--patience", click.FloatRange(min=0.1), "SECONDS", "How long to try to reconnect.", defaults.PATIENCE_S),
+    _flag("--patience", float, "SECONDS", "How long to try to reconnect.", defaults.PATIENCE_S),
     _flag("--provider", str, "NAME", "For the draft: auto, cpu, cuda, or another of ONNX Runtime's.", "auto"),
     _flag("--threads", click.IntRange(min=1), "N", "For the draft. [default: one for each core]"),
     _flag("--context", click.IntRange(min=2), "N", "The longest text to draft for. [default: the draft's]"),

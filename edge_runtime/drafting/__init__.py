@@ -6,6 +6,8 @@ from typing import Protocol
 from sqs_core.wire import messages as m
 
 FRAME_OVERHEAD = 58  # Bytes of WebSocket, TCP and IP headers on each uplink frame.
+PREFILL_CHUNK = 32  # Rows in a step.
+DRAFT_ROW = 0.14  # What each further row adds to a step on a CPU, as a share of the step.
 
 
 @dataclass
@@ -25,13 +27,15 @@ class Stopwatch:
     def __init__(self, timing: Timing) -> None:
         self._timing = timing
         self._started: float | None = None
+        self._steps = 1.0
 
     def start(self, now: float, backlog: int) -> None:
-        self._started = now if backlog <= 4 else None  # Prefill is no step.
+        """A draft that is too slow is always behind, so a step that catches up has to count too."""
+        self._started, self._steps = now, 1 + DRAFT_ROW * max(0, min(backlog, PREFILL_CHUNK) - 1)
 
     def stop(self, now: float) -> None:
         if self._started is not None:
-            self._timing.step += 0.25 * (now - self._started - self._timing.step)
+            self._timing.step += 0.3 * ((now - self._started) / self._steps - self._timing.step)
         self._started = None
 
 

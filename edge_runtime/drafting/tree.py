@@ -12,12 +12,11 @@ from itertools import count
 import numpy as np
 from numpy.typing import NDArray
 
+from edge_runtime.drafting import PREFILL_CHUNK
 from edge_runtime.drafting.model import DraftModel
 from sqs_core.noise import text_hash
 from sqs_core.prefix import shared_prefix
 from sqs_core.sampling import Floats, Sampling, penalise
-
-_CHUNK = 32  # Rows of prefill in a step.
 
 
 @dataclass(eq=False, slots=True)
@@ -130,9 +129,9 @@ class Tree:
     def expand(self, leaves: Sequence[Node]) -> list[Node]:
         """Run one step, and return the nodes that it gave logits. A long backlog comes first, a chunk at a time."""
         pending = self.tokens[self._trunk :]
-        if len(pending) > _CHUNK:
-            self._model.run(pending[:_CHUNK], 0, self._repeatable, None)
-            self._trunk += _CHUNK
+        if len(pending) > PREFILL_CHUNK:
+            self._model.run(pending[:PREFILL_CHUNK], 0, self._repeatable, None)
+            self._trunk += PREFILL_CHUNK
             return []
         rows = list(dict.fromkeys(node for leaf in leaves for node in leaf.path() if node not in self._slots))
         if not self.branches or len(self.tokens) + len(self._slots) + len(rows) > self._model.context:

@@ -31,13 +31,13 @@ class Reply:
             self._choice(index, "message", {"role": "assistant", "content": result.text}, result)
             for index, result in enumerate(results)
         ]
-        return self._body("chat.completion", choices) | {"usage": _usage(results), "sqs": _stats(results[-1])}
+        return self._body("chat.completion", choices) | {"usage": _usage(results)} | _stats(results[-1])
 
     def chunk(self, index: int, piece: Piece) -> Json:
         delta = {"content": piece.text} | ({} if self._begun else {"role": "assistant"})
         self._begun = True
         body = self._body("chat.completion.chunk", [self._choice(index, "delta", delta, piece.result)])
-        return body | ({"sqs": _stats(piece.result)} if piece.result else {})
+        return body | (_stats(piece.result) if piece.result else {})
 
     def usage_chunk(self, results: Sequence[Result]) -> Json:
         return self._body("chat.completion.chunk", []) | {"usage": _usage(results)}
@@ -70,4 +70,5 @@ def _usage(results: Sequence[Result]) -> Json:
 
 
 def _stats(result: Result) -> Json:
-    return {"scheme": result.scheme, "seed": result.seed, **asdict(result.stats)}
+    """The model is named again, since the target may have changed, or the draft may have answered alone."""
+    return {"model": result.stats.model, "sqs": {"scheme": result.scheme, "seed": result.seed, **asdict(result.stats)}}

@@ -12,7 +12,7 @@ class Output:
     def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], stops: Sequence[str]) -> None:
         self.stopped = False
         self._tokenizer, self._stops = tokenizer, stops
-        self._window = list(prompt[-_CONTEXT:])
+        self._window = self._tail(prompt)
         if self._decode().endswith(_INCOMPLETE):  # Half a character of the prompt is no part of the answer.
             self._window = []
         self._shown = len(self._decode())  # Characters of the window that are already out.
@@ -24,7 +24,7 @@ class Output:
         whole = text.rstrip(_INCOMPLETE)
         new, self._shown = whole[self._shown :], max(self._shown, len(whole))
         if whole == text and len(self._window) > 4 * _CONTEXT:
-            self._window = self._window[-_CONTEXT:]
+            self._window = self._tail(self._window)
             self._shown = len(self._decode())
         return self._release(new)
 
@@ -34,6 +34,11 @@ class Output:
             return ""
         text = self._release(self._decode()[self._shown :])
         return text if self.stopped else text + self._held
+
+    def _tail(self, tokens: Sequence[int]) -> list[int]:
+        """The last few tokens, from the start of a character. Some decoders spoil a run that starts inside one."""
+        tails = [list(tokens[-size:]) for size in range(_CONTEXT, 2 * _CONTEXT + 1)]
+        return next((tail for tail in tails if not self._tokenizer.decode(tail).startswith(_INCOMPLETE)), tails[0])
 
     def _decode(self) -> str:
         return str(self._tokenizer.decode(self._window, skip_special_tokens=True))

@@ -1,17 +1,18 @@
 """Turns a prompt or a chat into the target's tokens."""
 
-import asyncio
 import json
 import re
 import secrets
+import subprocess
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
+from edge_runtime.background import in_background
 from sqs_core.errors import InputError
 from sqs_core.model.vocabulary import Vocabulary
 
@@ -129,17 +130,15 @@ async def _render(template: str, variables: Mapping[str, Any]) -> str:
         task = json.dumps({"template": template, "variables": variables, "limit": 2 * MAX_CHARACTERS}).encode()
     except (TypeError, ValueError) as error:
         raise InputError(f"template options must be JSON values: {error}") from None
-    pipe, script = asyncio.subprocess.PIPE, Path(__file__).with_name("sandbox.py")
-    process = await asyncio.create_subprocess_exec(sys.executable, script, stdin=pipe, stdout=pipe, stderr=pipe)
+    # Not asyncio's subprocesses, which the event loop of a notebook on Windows does not have.
+    command = [sys.executable, str(Path(__file__).with_name("sandbox.py"))]
     try:
-        output, _ = await asyncio.wait_for(process.communicate(task), _RENDER_SECONDS)
-        answer = json.loads(output) if process.returncode == 0 else {"error": "it crashed the renderer"}
-    except asyncio.TimeoutError:
+        done = await in_background(
+            partial(subprocess.run, command, input=task, capture_output=True, timeout=_RENDER_SECONDS)
+        )
+        answer = json.loads(done.stdout) if done.returncode == 0 else {"error": "it crashed the renderer"}
+    except subprocess.TimeoutExpired:
         answer = {"error": f"it took over {_RENDER_SECONDS} s"}
-    finally:
-        with suppress(ProcessLookupError):
-            process.kill()
-        await process.wait()
     if "error" in answer:
         raise InputError(f"the target's chat template failed ({answer['error']}); a raw prompt does without it")
     _check_text(answer["text"])

@@ -41,6 +41,9 @@ class Command(click.Command):
         except click.ClickException as error:
             note(f"error: {error.format_message()}")
             sys.exit(error.exit_code)
+        except MemoryError:
+            note("error: out of memory: take a smaller model, or a shorter --context")
+            sys.exit(1)
         except (SqsError, OSError) as error:
             note(f"error: {error}")
             sys.exit(1)

@@ -56,6 +56,13 @@ def test_a_leading_space_survives_a_decoder_that_strips_the_first():
     assert "".join(pieces([1, 2, *[0] * 30], words=words, prompt=[0])) == " twos" + " one" * 30
 
 
+def test_runs_of_fallback_bytes_are_not_spoilt():
+    words = Tokenizer(models.BPE({f"<0x{byte:02X}>": byte for byte in range(256)}, [], byte_fallback=True))
+    words.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    text = "日本語🦜\n\n" * 5
+    assert "".join(pieces(list(text.encode()), words=words, prompt=list("言葉".encode()))) == text
+
+
 def test_no_part_of_a_stop_string_is_shown():
     assert [WORDS.id_to_token(token) for token in WORDS.encode("DEFGHIJ").ids] == ["DEF", "G", "HI", "J"]
     assert pieces(WORDS.encode("aDEFGHIJk").ids, ["DEFGHIJ"]) == ["a", "", "", "", "", ""]

@@ -1,18 +1,20 @@
 """Links that break, and verifiers that stop."""
 
 import asyncio
+import itertools
 import json
 import random
 import signal
 import socket
 import ssl
 import subprocess
+import time
 
 import pytest
 import trustme
 
 from cloud_verifier.backends.onnx import OnnxBackend
-from edge_runtime import Client, LinkError, ProtocolError
+from edge_runtime import Client, InputError, LinkError, ProtocolError
 from parts.running import (
     Gated,
     background,
@@ -27,6 +29,7 @@ from parts.running import (
     until,
 )
 from sqs_bench.links import Profile
+from sqs_core.model.decoder import Decoder
 
 SCHEMES = ["qs", "k-sqs", "c-sqs", "coupled", "auto", "cloud"]
 LONG = {"seed": 7, "max_tokens": 450, "ignore_eos": True, "temperature": 1}
@@ -56,6 +59,33 @@ def test_100_cuts_and_stalls_change_no_seeded_text(pair, scheme):
             assert "".join(piece.text for piece in pieces) == expected.text
             reconnects += pieces[-1].result.stats.reconnects
     assert reconnects > 25
+
+
+def test_a_cut_during_a_slow_draft_step_loses_no_round(pair, cloud, monkeypatch):
+    run, steps = Decoder.run, itertools.count()
+
+    def cutting(*arguments, **options):
+        if next(steps) in (2, 5, 9):
+            link.cut()
+            time.sleep(0.3)  # Longer than the wait before reconnecting.
+        return run(*arguments, **options)
+
+    options = {**LONG, "scheme": "c-sqs", "max_tokens": 30, "draft_length": 1}
+    with emulated(cloud) as link, Client(pair.draft, link.url) as client:
+        expected = client.generate("Hi", **options).token_ids
+        monkeypatch.setattr(Decoder, "run", cutting)
+        result = client.generate("Hi", **options)
+    assert result.token_ids == expected and 1 <= result.stats.reconnects <= 3
+
+
+def test_closing_a_client_ends_its_open_streams_quietly(pair, slow, caplog):
+    with serving(slow) as url:
+        with Client(pair.draft, url) as client:
+            next(stream := client.stream("Hi", **LONG))
+        until(lambda: metric(url, "sqs_active_requests") == 0)
+        assert metric(url, "sqs_tokens_total") < 450 and not caplog.records
+        with pytest.raises(InputError, match="closed"):
+            next(stream)
 
 
 def test_a_long_stall_is_noticed_and_resumed(pair, slow):
