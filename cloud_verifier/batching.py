@@ -10,6 +10,7 @@ from cloud_verifier.request import Plan, Request
 from sqs_core.wire.messages import MAX_ROUND, Downlink, Mode
 
 _MAX_UNSENT = 16  # Messages. A reader this far behind gets no passes until it catches up.
+_DAWDLING_S = 3  # A request that has wanted no pass for this long gives up its cache to any that does.
 _SHARED_CHUNK = 4  # A chunk of prefill is this many times smaller while other requests are decoding.
 
 
@@ -22,6 +23,7 @@ class Job:
     lease: Lease | None = None
     unsent: deque[Downlink] = field(default_factory=deque)
     last_pass: int = -1
+    last_pass_at: float = 0.0
 
     @property
     def ready(self) -> bool:
@@ -48,6 +50,10 @@ class Batcher:
         self._backend, self._costs, self._caches = backend, costs, caches
         self._passes = 0
 
+    def add(self, job: Job) -> None:
+        job.last_pass = self._passes - 1  # It joins the back of the queue.
+        self.jobs.append(job)
+
     def remove(self, job: Job, *, park: bool) -> None:
         self.jobs.remove(job)
         if job.lease and park:
@@ -63,7 +69,7 @@ class Batcher:
         cheap = self._costs.seconds(4 * rows) < 1.5 * self._costs.seconds(rows)
         return Mode.ROUNDS if saturated and cheap else Mode.STREAM
 
-    def next_batch(self) -> Batch:
+    def next_batch(self, now: float) -> Batch:
         """Those who have waited longest go first. Prefill shares one chunk, and hints fill the rows that pay."""
         ready = sorted((job for job in self.jobs if job.ready), key=lambda job: job.last_pass)
         decoding = any(job.lease and not job.request.backlog for job in ready)
@@ -72,10 +78,10 @@ class Batcher:
         for job in ready:
             if len(batch) == self._backend.max_requests:
                 break
-            if (chunk or not job.request.backlog) and self._house(job, batch) and job.ready:
+            if (chunk or not job.request.backlog) and self._house(job, batch, now) and job.ready:
                 batch[job] = job.request.plan(chunk)
                 chunk -= min(chunk, job.request.backlog)
-                job.last_pass = self._passes
+                job.last_pass, job.last_pass_at = self._passes, now
         self._passes += 1
         return self._with_hints(batch) if batch else []
 
@@ -92,23 +98,26 @@ class Batcher:
             for (job, plan), (chain, _), gratis, count in zip(batch.items(), offers, free, paid, strict=True)
         ]
 
-    def _house(self, job: Job, batch: dict[Job, Plan]) -> bool:
-        """Find memory for a pass of `job`. Only younger requests give way, so the oldest always makes progress."""
+    def _house(self, job: Job, batch: dict[Job, Plan], now: float) -> bool:
+        """Find memory for a pass of `job`. Only younger or idle requests give way, so the oldest makes progress."""
         request = job.request
         if job.lease is None:
             job.lease, request.cached = self._caches.take(job.owner, request.tokens, request.opening.repeatable)
         length = min(len(request.tokens) + MAX_ROUND, request.opening.max_length)
         if shortfall := self._caches.shortfall(job.lease, length):
-            younger = [other for other in self.jobs[self.jobs.index(job) + 1 :] if other.lease and other not in batch]
-            if sum(other.lease.size for other in younger if other.lease) < shortfall:
+            place = self.jobs.index(job)
+            idle = [old for old in self.jobs[:place] if not old.ready and now - old.last_pass_at > _DAWDLING_S]
+            victims = [other for other in [*self.jobs[place + 1 :], *idle] if other.lease and other not in batch]
+            if sum(other.lease.size for other in victims if other.lease) < shortfall:
                 return False
             while self._caches.shortfall(job.lease, length):
-                self.evict(younger.pop())
+                self._evict(victims.pop())
         self._caches.grow(job.lease, length)
         return True
 
-    def evict(self, job: Job) -> None:
+    def _evict(self, job: Job) -> None:
         if job.lease:
             self.evictions += job.lease.size > 0
             self._caches.drop(job.lease)
-        job.lease, job.request.cached = None, 0
+        job.lease = None
+        job.request.lose_cache()

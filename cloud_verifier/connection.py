@@ -12,6 +12,7 @@ from cloud_verifier.limits import Limits
 from cloud_verifier.metrics import Metrics
 from cloud_verifier.request import read_open
 from cloud_verifier.scheduler import Scheduler
+from cloud_verifier.throttle import Throttle
 from sqs_core.wire import messages as m
 from sqs_core.wire.codec import Codec
 from sqs_core.wire.errors import Code, ProtocolError, malformed
@@ -40,16 +41,19 @@ class Socket(web.WebSocketResponse):
 
 
 class Connection:
-    def __init__(self, socket: Socket, owner: int, scheduler: Scheduler, limits: Limits, metrics: Metrics) -> None:
+    def __init__(
+        self, socket: Socket, owner: int, scheduler: Scheduler, limits: Limits, metrics: Metrics, throttle: Throttle
+    ) -> None:
         self._socket, self._owner, self._scheduler = socket, owner, scheduler
-        self._limits, self._metrics = limits, metrics
+        self._limits, self._metrics, self._throttle = limits, metrics, throttle
         self._outcome = "disconnected"
 
     async def serve(self, info: Info) -> None:
         started, job = time.monotonic(), None
         try:
             if (frame := await self._first_frame()) is not None:
-                job, news = self._scheduler.admit(read_open(frame, info), info, self._owner)
+                async with self._throttle.turn(self._owner):
+                    job, news = self._scheduler.admit(read_open(frame, info), info, self._owner)
                 await self._carry(job, news)
         except ProtocolError as error:
             self._outcome = Code(error.code).name.lower()
@@ -109,9 +113,10 @@ class Connection:
                 now = time.monotonic()
                 if frame.startswith(_HINTS_TAG) and (paid_until := max(paid_until, now) + 1 / rate) > now + 1:
                     raise ProtocolError(Code.TOO_FAST, f"more than {rate} frames of hints a second", retry_after=1)
-                if job in self._scheduler.jobs:
-                    job.request.receive(frame, now)
-                    self._scheduler.wake()
+                async with self._throttle.turn(self._owner):
+                    if job in self._scheduler.jobs:
+                        job.request.receive(frame, now)
+                        self._scheduler.wake()
             except ProtocolError as error:
                 self._scheduler.fail(job, error)
             await asyncio.sleep(0)  # A flood of buffered frames must not hold the loop.

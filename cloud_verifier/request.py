@@ -59,7 +59,7 @@ class Request:
         self._ends = () if opening.ignore_eos else info.vocabulary.end_tokens
         self._text = text_hash(self.tokens) if mode == m.Mode.ROUNDS else 0
         self._round: list[Proposal] = []
-        self._round_complete = False
+        self._round_complete = self._evicted = False
         self._hints = HintTree(len(self.tokens))
         self._frames, self._heard_at = 0, 0.0
 
@@ -74,7 +74,11 @@ class Request:
 
     @property
     def wants_pass(self) -> bool:
-        return not self.finish and (self.can_decide or self.backlog > 0)
+        return not self.finish and (self.can_decide or (self.backlog > 0 and not self._evicted))
+
+    def lose_cache(self) -> None:
+        """From now on it is rebuilt only when a round needs it, or an idle request would take its memory back."""
+        self.cached, self._evicted = 0, True
 
     def receive(self, frame: bytes, now: float) -> None:
         match message := self.codec.decode(frame):

@@ -37,7 +37,7 @@ def calibrate(backend: Backend) -> PassCosts:
 
 
 class Scheduler:
-    """All methods but `_execute` belong to the event loop."""
+    """All methods but `_execute` and `_probe` belong to the event loop."""
 
     def __init__(self, backend: Backend, costs: PassCosts, limits: Limits, worker: Executor, metrics: Metrics) -> None:
         self._backend, self._costs, self._worker, self._metrics = backend, costs, worker, metrics
@@ -62,7 +62,7 @@ class Scheduler:
                 break
         mode = self._batcher.advice() if opening.mode == m.Mode.EITHER else opening.mode
         job = Job(Request(opening, info, mode), owner)
-        self.jobs.append(job)
+        self._batcher.add(job)
         self._news[job] = asyncio.Event()
         rows = min(len(self.jobs), self._backend.max_requests)
         seconds = self._costs.seconds(rows), self._costs.row_seconds(rows)
@@ -87,7 +87,9 @@ class Scheduler:
         loop = asyncio.get_running_loop()
         while True:
             self._wake.clear()
-            if not (batch := self._batcher.next_batch()):
+            if not (batch := self._batcher.next_batch(time.monotonic())):
+                if any(job.ready for job in self.jobs):  # It waits for memory, which an idle request may soon yield.
+                    loop.call_later(1, self.wake)
                 await self._wake.wait()
                 continue
             started = time.perf_counter()
@@ -100,10 +102,17 @@ class Scheduler:
         try:
             scored = self._backend.run([work for work, _ in tasks])
             return [plan.decide(rows) for (_, plan), rows in zip(tasks, scored, strict=True)]
-        except Exception as error:  # A pass may fail its requests, but never the server.
+        except Exception as error:  # A pass may fail its own requests, but no others.
             if len(tasks) == 1:
-                return [_failure(error)]
+                if (failure := _failure(error)).code == Code.MODEL_FAILED and not isinstance(error, ModelError):
+                    self._probe()
+                return [failure]
         return [outcome for task in tasks for outcome in self._execute([task])]
+
+    def _probe(self) -> None:
+        """Raise if the backend can run nothing any more, as after some CUDA errors. Only a restart mends that."""
+        self._backend.run([Work(cache := self._backend.open(), [0], 0, 1, Sampling(), 1)])
+        self._backend.release(cache)
 
     def _settle(self, batch: Batch, outcomes: list[list[int] | ProtocolError], seconds: float) -> None:
         rows = sum(padded_rows(job, plan) for job, plan in batch)
@@ -129,7 +138,7 @@ class Scheduler:
 def _failure(error: Exception) -> ProtocolError:
     if isinstance(error, ProtocolError):
         return error
-    if isinstance(error, MemoryError):
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":  # torch's, from a draw.
         _log.warning("out of memory")
         return ProtocolError(Code.OVERLOADED, "the verifier is out of memory", retry_after=1)
     if isinstance(error, ModelError):

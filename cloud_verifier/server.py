@@ -16,6 +16,7 @@ from cloud_verifier.connection import Connection, Socket
 from cloud_verifier.limits import Limits
 from cloud_verifier.metrics import Metrics
 from cloud_verifier.scheduler import Scheduler, calibrate
+from cloud_verifier.throttle import Throttle
 from sqs_core.errors import InputError, ModelError
 from sqs_core.lattice import MAX_RESOLUTION, MAX_SUPPORT
 from sqs_core.web.access import Keys, RefusedError, refuse_foreign, refuse_forwarded
@@ -46,7 +47,7 @@ class Verifier:
 
     def __init__(self, limits: Limits, keys: Collection[str] = (), no_auth: bool = False) -> None:
         self._limits, self._keys, self._no_auth = limits, Keys(keys), no_auth
-        self._metrics = Metrics()
+        self._metrics, self._throttle = Metrics(), Throttle()
         self._worker = ThreadPoolExecutor(1, "model")
         self._loaded: _Loaded | None = None
         self._draining = False
@@ -73,6 +74,13 @@ class Verifier:
         scheduler = Scheduler(backend, costs, limits, self._worker, self._metrics)
         self._loaded = _Loaded(info, backend.tokenizer_json, scheduler, asyncio.create_task(scheduler.run()))
         return info
+
+    async def watch(self) -> None:
+        """Return only if passes can no longer be run."""
+        assert self._loaded is not None
+        await asyncio.wait([self._loaded.passes])
+        if not self._loaded.passes.cancelled():
+            _log.error("the model has stopped working", exc_info=self._loaded.passes.exception())
 
     async def drain(self) -> None:
         """Refuse new requests, and give those under way a while to end."""
@@ -147,7 +155,7 @@ class Verifier:
         try:
             socket = Socket(limits)
             await socket.prepare(request)
-            await Connection(socket, owner, loaded.scheduler, limits, self._metrics).serve(loaded.info)
+            await Connection(socket, owner, loaded.scheduler, limits, self._metrics, self._throttle).serve(loaded.info)
             return socket
         finally:
             self._connections[owner] -= 1

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from cloud_verifier.backends.choice import Target, load
 from cloud_verifier.server import Verifier
-from sqs_core.errors import InputError
+from sqs_core.errors import InputError, ModelError
 from sqs_core.web.listening import listening, stop_signals
 
 _log = logging.getLogger(__name__)
@@ -41,7 +41,11 @@ async def serve(verifier: Verifier, target: Target, host: str, port: int, tls: s
         info = loading.result()
         facts = {"url": url, "precision": info.precision, "runtime": info.runtime, "context": info.context_length}
         _log.info("ready", extra={"fields": facts})
-        if await stopping == signal.SIGTERM:
+        await asyncio.wait([stopping, asyncio.create_task(verifier.watch())], return_when=asyncio.FIRST_COMPLETED)
+        if not stopping.done():
+            await verifier.stop()
+            raise ModelError("the model has stopped working: see the log above, and restart the verifier")
+        if stopping.result() == signal.SIGTERM:
             _log.info("draining")
             waits = [asyncio.create_task(verifier.drain()), asyncio.create_task(signals.get())]
             await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)

@@ -12,7 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
+from export.config import UnsupportedError
 from sqs_core.errors import ModelError
+from sqs_core.model.bundle import sha256
 
 _METADATA = ["*.json", "merges.txt", "*.jinja"]
 _WEIGHTS = ["model.safetensors", "model-*.safetensors"]
@@ -77,19 +79,22 @@ def display_name(model: str) -> str:
 
 
 def revision(folder: Path) -> str:
-    """Name this version of a checkpoint: the hub's commit, or else a digest of samples from its files."""
-    if folder.parent.name == "snapshots":
+    """Name this version of a checkpoint: the hub's commit, or else a digest of its files."""
+    if folder.parent.parent.name.startswith("models--") and re.fullmatch("[0-9a-f]{40}", folder.name):
         return folder.name
-    digest = hashlib.sha256()
-    for path in sorted(folder.iterdir()):
-        if path.suffix in (".json", ".txt", ".jinja"):
-            digest.update(path.read_bytes())
-        elif path.suffix in (".safetensors", ".bin", ".onnx", ".onnx_data"):
-            with path.open("rb") as file:
-                for offset in range(0, path.stat().st_size, 1 << 20):
-                    file.seek(offset)
-                    digest.update(file.read(4096))
-    return digest.hexdigest()[:40]
+    return hashlib.sha256("".join(map(sha256, _files(folder))).encode()).hexdigest()[:40]
+
+
+def stamp(folder: Path) -> str:
+    """Changes whenever a checkpoint's files do, and takes no time to read."""
+    facts = [(str(path.resolve()), path.stat().st_size, path.stat().st_mtime_ns) for path in _files(folder)]
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
+
+
+def _files(folder: Path) -> list[Path]:
+    kinds = (".json", ".txt", ".jinja", ".safetensors", ".onnx", ".onnx_data")
+    paths = (path for path in folder.iterdir() if path.suffix in kinds or path.match("pytorch_model*.bin"))
+    return sorted(path for path in paths if path.is_file())
 
 
 class Tensors:
@@ -103,7 +108,7 @@ class Tensors:
         for shard in sorted(shards):
             path = folder / shard
             if not path.is_file():
-                raise ModelError(f"{path} is missing, and only safetensors weights can be exported")
+                raise UnsupportedError(f"{path} is missing, and only safetensors weights can be exported")
             with _open(path) as file:
                 for key in file.keys():  # noqa: SIM118  Not a dict.
                     # A checkpoint may have been saved with or without the wrapper that holds the output layer.

@@ -33,11 +33,11 @@ def obtain(model: str, precision: str | None = None, provider: str = "auto", *, 
         precision = precision_for(provider)
     name = model
     if folder.is_dir():
-        from export.checkpoint import revision
+        from export.checkpoint import stamp
 
         if not (folder / "config.json").is_file():
             raise ModelError(f"{model} has neither a bundle's {MANIFEST} nor a checkpoint's config.json")
-        name = f"{folder.resolve().name}-{revision(folder)[:12]}"
+        name = f"{folder.resolve().name}-{stamp(folder)}"
     cached = cache_folder() / f"bundles-{FORMAT}" / f"{re.sub(r'[^A-Za-z0-9._-]', '--', name)}-{precision or 'int8'}"
     return Bundle(cached) if is_bundle(cached) else export(model, cached, precision, "auto" if traced else "tuned")
 

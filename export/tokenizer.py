@@ -6,6 +6,7 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 
 from export.checkpoint import read_json
+from export.config import UnsupportedError
 from sqs_core.errors import ModelError
 from sqs_core.model.vocabulary import Vocabulary, added_tokens, fingerprint
 
@@ -50,7 +51,7 @@ def read_tokenizer(folder: Path, width: int, loaded: Tokenizer | None = None) ->
 def _load(folder: Path) -> Tokenizer:
     whole, vocab, merges = folder / "tokenizer.json", folder / "vocab.json", folder / "merges.txt"
     if not whole.is_file() and not (vocab.is_file() and merges.is_file()):
-        raise ModelError(f"{folder} has no tokenizer: it needs tokenizer.json, or vocab.json with merges.txt")
+        raise UnsupportedError(f"{folder} has no tokenizer: it needs tokenizer.json, or vocab.json with merges.txt")
     try:
         if whole.is_file():
             return Tokenizer.from_file(str(whole))

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from functools import partial
 
-import psutil
-
 from cloud_verifier.backends import Work, identity
+from cloud_verifier.backends.memory import free_memory
 from sqs_core.model.bundle import Bundle
 from sqs_core.model.cache import Cache
 from sqs_core.model.decoder import Decoder, Feed
@@ -31,10 +30,10 @@ class OnnxBackend:
         manifest = bundle.manifest
         # Idle slots cost time, so a lone request has a graph of its own. The two cannot share their packed weights.
         self._lone = self._packed = load()
-        roomy = psutil.virtual_memory().available > 2 * bundle.size
+        provider = self._lone.provider.short_name
+        roomy = provider == "cpu" and free_memory() > 2 * bundle.size
         if (slots := max_batch or (_SLOTS if roomy else 1)) > 1 and manifest.layout == "tuned":
             self._packed = load(slots=slots)
-        provider = self._lone.provider.short_name
         self.max_requests, self.chunk = self._packed.slots, 64 if provider == "cpu" else 512
         self.tokenizer_json = bundle.checked("tokenizer").read_text(encoding="utf-8")
         self.info = Info(
@@ -47,7 +46,7 @@ class OnnxBackend:
         )
 
     def free_bytes(self) -> int:
-        return _CUDA_CACHE_BYTES if self._lone.provider.short_name == "cuda" else psutil.virtual_memory().available
+        return _CUDA_CACHE_BYTES if self._lone.provider.short_name == "cuda" else free_memory()
 
     def cache_bytes(self, length: int) -> int:
         return self._lone.cache_bytes(length)

@@ -11,7 +11,7 @@ from cloud_verifier.batching import Batch, Batcher, Job, padded_rows
 from cloud_verifier.caches import Caches
 from cloud_verifier.costs import PassCosts
 from cloud_verifier.request import Request, read_open
-from edge_runtime.drafting import FRAME_OVERHEAD, Drafter, Timing
+from edge_runtime.drafting import DRAFT_ROW, FRAME_OVERHEAD, Drafter, Timing
 from edge_runtime.drafting.hints import HintDrafter
 from edge_runtime.drafting.rounds import RoundDrafter
 from edge_runtime.drafting.tree import Tree
@@ -22,8 +22,6 @@ from sqs_bench.simulation.models import TableDraft
 from sqs_core.wire import messages as m
 
 Tamper = Callable[[m.Uplink], Iterable[tuple[float, m.Uplink]]]  # What arrives for a message, and how much later.
-
-_DRAFT_ROW = 0.14  # What each further row adds to a draft step, as a share of the step.
 
 
 @dataclass
@@ -58,7 +56,7 @@ class Simulation:
         self._request = Request(read_open(self._exchange.open(), backend.info), backend.info, opening.mode)
         self._costs = PassCosts({1: timing.target_pass, 2: timing.target_pass + timing.row})
         self._batcher = Batcher(backend, self._costs, Caches(backend, backend.free_bytes(), 0, backend.release))
-        self._batcher.jobs.append(Job(self._request))
+        self._batcher.add(Job(self._request))
         self._edge_busy = self._cloud_busy = False
         self._inbox: list[tuple[m.Ready | m.Verdict | m.Tokens, list[int], float]] = []
         self._drafter: Drafter | None = None
@@ -95,7 +93,7 @@ class Simulation:
         if self._drafter.think(self._now):
             self._edge_busy = True
             self._outcome.steps += 1
-            self._after(self._timing.step * (1 + _DRAFT_ROW * (self._draft.rows - before - 1)), self._step_ends)
+            self._after(self._timing.step * (1 + DRAFT_ROW * (self._draft.rows - before - 1)), self._step_ends)
         elif (wake_at := self._drafter.wake_at) and all(event[0] > wake_at + 1e-8 for event in self._events):
             self._after(wake_at - self._now + 1e-9, lambda: None)
 
@@ -114,7 +112,7 @@ class Simulation:
         self._request.receive(frame, self._now)
 
     def _cloud(self) -> None:
-        if not self._cloud_busy and (batch := self._batcher.next_batch()):
+        if not self._cloud_busy and (batch := self._batcher.next_batch(self._now)):
             self._cloud_busy = True
             self._after(self._costs.seconds(padded_rows(*batch[0])), partial(self._pass_ends, batch))
 

@@ -89,12 +89,17 @@ class Decoder:
         return self.run_packed([Feed(cache, tokens, scored, repeatable, visible)])[0]
 
     def run_packed(self, feeds: Sequence[Feed]) -> list[Logits]:
-        for feed in feeds:
-            self._make_room(feed)
-        if self.manifest.layout == "tuned":
-            logits = self._run_tuned(feeds)
-        else:
-            logits = run_traced(self.session, feeds[0].cache, feeds[0].tokens, feeds[0].scored)
+        try:
+            for feed in feeds:
+                self._make_room(feed)
+            if self.manifest.layout == "tuned":
+                logits = self._run_tuned(feeds)
+            else:
+                logits = run_traced(self.session, feeds[0].cache, feeds[0].tokens, feeds[0].scored)
+        except Exception as error:  # ONNX Runtime has no type of its own for running out of memory.
+            if any(sign in str(error) for sign in ("allocate", "bad_alloc", "out of memory")):
+                raise MemoryError(str(error)) from error
+            raise
         for feed in feeds:
             feed.cache.length += len(feed.tokens)
         ends = np.cumsum([feed.scored for feed in feeds])
@@ -139,12 +144,7 @@ class Decoder:
             self._binding.bind_cpu_input(name, array)
         logits = np.empty((1, len(wanted), self._width), np.float32)
         self._binding.bind_output("logits", "cpu", 0, np.float32, logits.shape, logits.ctypes.data)
-        try:
-            self.session.run_with_iobinding(self._binding)
-        except Exception as error:  # ONNX Runtime has no type of its own for this.
-            if "allocate" in str(error) or "bad_alloc" in str(error):
-                raise MemoryError(str(error)) from error
-            raise
+        self.session.run_with_iobinding(self._binding)
         return logits.reshape(len(wanted), -1)
 
     def _slot(self, slot: int, cache: Cache, first: int, rows: int) -> dict[str, NDArray[Any]]:

@@ -18,7 +18,6 @@ class Info:
     context_length: int
     target: str  # 16 hex digits.
     vocabulary: Vocabulary
-    max_top_k: int | None = None  # Set when the engine shows only its likeliest tokens.
     protocol_versions: tuple[int, ...] = (VERSION,)
     limits: Mapping[str, float] = field(default_factory=dict)
 
@@ -35,7 +34,6 @@ class Info:
             context_length=int(fields["context_length"]),
             target=f"{int(fields['target'], 16) % 2**64:016x}",
             vocabulary=Vocabulary.from_json(fields["vocabulary"]),
-            max_top_k=fields["max_top_k"] and int(fields["max_top_k"]),
             protocol_versions=tuple(map(int, fields["protocol_versions"])),
             limits=dict(fields["limits"]),
         )

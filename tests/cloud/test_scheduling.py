@@ -1,4 +1,5 @@
 import asyncio
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -9,9 +10,10 @@ from cloud_verifier.batching import Batcher, Job
 from cloud_verifier.caches import Caches
 from cloud_verifier.costs import PassCosts
 from cloud_verifier.request import Request
+from cloud_verifier.throttle import Throttle
 from edge_runtime import AsyncClient, Client, ProtocolError
 from parts import tiny
-from parts.running import Gated, metric, serving, until
+from parts.running import Gated, fetch, metric, serving, until
 from parts.tables import opening
 from sqs_bench.simulation.models import TableBackend
 from sqs_core.model.vocabulary import Vocabulary
@@ -112,7 +114,7 @@ def batcher(costs, jobs):
 
 def test_speculation_shrinks_under_load():
     costs = {1: 1.0, 16: 2.5}
-    assert [[len(plan.guessed) for _, plan in batcher(costs, jobs).next_batch()] for jobs in (1, 8)] == [[3], [1] * 8]
+    assert [[len(plan.guessed) for _, plan in batcher(costs, jobs).next_batch(0)] for jobs in (1, 8)] == [[3], [1] * 8]
 
 
 def test_rounds_are_advised_only_when_saturated_with_cheap_rows():
@@ -130,4 +132,47 @@ def test_auto_follows_that_advice_unless_it_has_a_seed(client, monkeypatch):
 def test_a_slow_reader_holds_back_only_itself():
     made = batcher({1: 1.0, 16: 2.5}, 2)
     made.jobs[0].unsent.extend([m.Tokens((1,))] * 16)
-    assert [job for job, _ in made.next_batch()] == [made.jobs[1]]
+    assert [job for job, _ in made.next_batch(0)] == [made.jobs[1]]
+
+
+def test_newcomers_join_the_back_of_the_queue():
+    made = batcher({1: 1.0, 16: 2.5}, 12)
+    made.next_batch(0)
+    made.add(Job(Request(opening(16), TABLE.info, m.Mode.STREAM)))
+    assert [job for job, _ in made.next_batch(0)][:4] == made.jobs[8:12]
+
+
+def test_an_idle_request_gives_up_its_memory_however_old():
+    made = Batcher(TABLE, PassCosts({1: 1.0, 2: 1.1}), Caches(TABLE, 60, 0, TABLE.release))
+    made.add(idle := Job(Request(opening(16, prompt=[0] * 50), TABLE.info, m.Mode.ROUNDS)))
+    ((_, plan),) = made.next_batch(0)
+    idle.request.apply(plan, [], 0)
+    made.add(waiting := Job(Request(opening(16), TABLE.info, m.Mode.STREAM)))
+    assert made.next_batch(1) == []
+    assert [job for now in (10, 11) for job, _ in made.next_batch(now)] == [waiting] * 2 and idle.lease is None
+
+
+def test_a_backend_that_can_run_nothing_turns_unhealthy(pair, slow):
+    def fault(batch):
+        raise RuntimeError("the device is lost")
+
+    with serving(slow) as url, Client(pair.draft, url) as client, ThreadPoolExecutor() as pool:
+        slow.fault = fault
+        pool.submit(client.generate, "Hi")
+        until(lambda: fetch(f"{url}/health").status == 503)
+        client.close()
+
+
+def test_one_keys_frames_wait_and_anothers_do_not():
+    async def order():
+        throttle, served = Throttle(), []
+
+        async def decode(owner, seconds):
+            async with throttle.turn(owner):
+                served.append(owner)
+                time.sleep(seconds)
+
+        await asyncio.gather(decode(1, 0.5), decode(1, 0), decode(2, 0))
+        return served
+
+    assert asyncio.run(order()) == [1, 2, 1]

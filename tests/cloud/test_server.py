@@ -22,7 +22,7 @@ from sqs_core.wire import messages as m
 from sqs_core.wire.codec import Codec
 from sqs_core.wire.errors import Code
 
-CODEC = Codec(tiny.SIZE, 100)
+CODEC = Codec(tiny.SIZE)
 
 
 def open_frame(url, **changes):

@@ -57,7 +57,7 @@ def converse(data):
             if frame:
                 request.receive(frame, 0)
                 continue
-            for job, plan in batcher.next_batch():
+            for job, plan in batcher.next_batch(0):
                 (rows,) = BACKEND.run([job.work(plan)])
                 if message := request.apply(plan, plan.decide(rows), 0):
                     assert request.codec.decode(request.codec.encode(message)) == message

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-import psutil
 import torch
 
 from cloud_verifier.backends import Work, identity
+from cloud_verifier.backends.memory import free_memory
 from cloud_verifier.backends.torch import loading
 from cloud_verifier.backends.torch.packed import KeyValues, PackedRunner
 from cloud_verifier.backends.torch.rows import TorchRows
@@ -63,7 +63,7 @@ class TorchBackend:
     def free_bytes(self) -> int:
         gpus = {weight.device for weight in self.model.parameters() if weight.is_cuda}
         # The layers, and so the caches, are spread about evenly: the fullest GPU runs out first.
-        free = [torch.cuda.mem_get_info(gpu)[0] for gpu in gpus] or [psutil.virtual_memory().available]
+        free = [torch.cuda.mem_get_info(gpu)[0] for gpu in gpus] or [free_memory()]
         return min(free) * len(free)
 
     def cache_bytes(self, length: int) -> int:
