@@ -20,6 +20,7 @@ from sqs_bench.links import DIRECT, PRESETS
 from sqs_bench.prompts import Prompt
 from sqs_bench.verifier import running_verifier
 from sqs_core.errors import InputError
+from sqs_core.terminal import note
 
 Run = dict[str, Any]  # What `Rig.run` measured. It goes into the JSON as it is.
 
@@ -35,6 +36,13 @@ class Pair:
 class _Edge(AsyncClient):
     async def warm_up(self) -> None:
         await self.generate([0] * 4, scheme="c-sqs", max_tokens=4, ignore_eos=True)
+
+    async def rendered(self, prompt: Prompt) -> str:
+        """The prompt as the target sees it, for a peer that applies no chat template."""
+        prompter = self._pairings[False].prompter
+        return str(
+            prompter.tokenizer.decode(await prompter.tokens(prompt.text, prompt.raw, {}), skip_special_tokens=False)
+        )
 
     async def settle(self, keep_caches: bool) -> Timing:
         """Wait for the last request's socket to close, and start the next as a new edge would."""
@@ -121,4 +129,7 @@ async def assemble(pair: Pair, links: Sequence[str], *, warm: bool = False) -> A
             "target": f"{info.model} in {info.precision} ({info.runtime})",
             "cores": f"{placing}, {'pinned' if pinned else 'not pinned'}",
         }
+        if info.limits.get("kept_caches") and not warm:
+            facts["caution"] = "this verifier keeps caches, so first tokens are early: start it with --keep-caches 0"
+            note(f"warning: {facts['caution']}")
         yield Rig(edges, emulator, str(url), warm, facts)

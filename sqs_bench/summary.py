@@ -9,6 +9,7 @@ import numpy as np
 Runs = Sequence[Mapping[str, Any]]
 
 _RESAMPLES = 2000
+FEWEST_PROMPTS = 4  # With fewer, an interval is no ground for a verdict.
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,12 @@ def estimate(runs: Runs, amount: str, unit: str, baseline: Runs | None = None) -
 def speed(runs: Runs, baseline: Runs | None = None) -> Estimate:
     """Tokens a second after the first token, or their ratio to the baseline's."""
     return estimate(runs, "decoded", "decode_s", baseline)
+
+
+def by_prompt(runs: Runs) -> Runs:
+    """Join each prompt's runs, which share a seed and so are not independent."""
+    groups = [where(runs, prompt=prompt) for prompt in dict.fromkeys(run["prompt"] for run in runs)]
+    return [{name: sum(run[name] for run in group) for name in ("decoded", "decode_s")} for group in groups]
 
 
 def percentile(values: Iterable[float], rank: float) -> float:

@@ -37,6 +37,13 @@ class Several(click.ParamType):  # type: ignore[type-arg]
         return list(dict.fromkeys(self._kind.convert(part.strip(), param, ctx) for part in value.split(",")))
 
 
+def words(_: click.Context, __: click.Parameter, text: str | None) -> tuple[str, ...]:
+    try:
+        return tuple(shlex.split(text or ""))
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
 output_flags = together(
     click.option("-o", "--output", type=click.Path(path_type=Path), metavar="DIR", help="[default: results/<command>]"),
     click.option("--quick", is_flag=True, help="Measure less, to end within a few minutes."),
@@ -57,7 +64,7 @@ pair_flags = together(
 
 cloud_flags = together(
     click.option("--cloud", metavar="URL", help="A running verifier, in place of --target. It reads SQS_API_KEY."),
-    click.option("--verifier-flags", metavar="TEXT", default="", help='For sqs-cloud, such as "--backend torch".'),
+    click.option("--verifier-flags", metavar="TEXT", callback=words, help='For sqs-cloud, such as "--backend torch".'),
 )
 
 
@@ -66,8 +73,9 @@ def chosen_pair(flags: Mapping[str, Any], default: tuple[str, str] = pairs.REFER
 
     if flags.get("cloud") and (flags["target"] or flags["verifier_flags"]):
         raise InputError("--cloud names a verifier that is already running: drop --target and --verifier-flags")
-    verifier_flags = tuple(shlex.split(flags.get("verifier_flags", "")))
-    return Pair(flags["draft"] or default[0], flags["target"] or default[1], flags.get("cloud"), verifier_flags)
+    return Pair(
+        flags["draft"] or default[0], flags["target"] or default[1], flags.get("cloud"), flags.get("verifier_flags", ())
+    )
 
 
 def need_plots() -> None:

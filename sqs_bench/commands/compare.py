@@ -19,6 +19,12 @@ from sqs_core.errors import InputError
 @click.option("--schemes", type=Several(str), default="auto,c-sqs", show_default=True, help="Beside cloud.")
 @click.option("--count", type=COUNT, metavar="N", help="How many prompts. [default: 12]")
 @click.option("--temperature", type=float, default=defaults.TEMPERATURE, show_default=True, metavar="T")
+@click.option(
+    "--llama-speculative",
+    metavar="COMMAND",
+    callback=common.words,
+    help="Also run llama.cpp's llama-speculative-simple, given with its models and draft settings.",
+)
 @common.output_flags
 def compare(quick: bool, **flags: Any) -> None:
     """Time schemes on links, beside the cloud streaming alone, and say which to use.
@@ -43,5 +49,13 @@ def compare(quick: bool, **flags: Any) -> None:
     links = [DIRECT] if flags["cloud"] else ["4g", "far"] if quick else ["broadband", "4g", "far", "geo", "narrow"]
     prompts = read_prompts(flags["prompts"], flags["kinds"] or (), flags["count"] or (4 if quick else 12))
     modelled_tokens = 2 * options["max_tokens"] if quick else 600
-    plan = Comparison(common.chosen_pair(flags), prompts, flags["links"] or links, schemes, options, modelled_tokens)
+    plan = Comparison(
+        common.chosen_pair(flags),
+        prompts,
+        flags["links"] or links,
+        schemes,
+        options,
+        modelled_tokens,
+        flags["llama_speculative"],
+    )
     common.conduct({**flags, "quick": quick}, asdict(plan), plan.run)

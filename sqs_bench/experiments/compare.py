@@ -7,13 +7,15 @@ from statistics import median
 from typing import Any
 
 from edge_runtime.drafting import Timing
-from sqs_bench.journal import Journal
+from sqs_bench import machine
+from sqs_bench.experiments import llama_speculation
+from sqs_bench.journal import Journal, Record
 from sqs_bench.links import PRESETS
 from sqs_bench.prompts import Prompt
 from sqs_bench.report import Report, Section, plots
-from sqs_bench.rig import Pair, assemble
+from sqs_bench.rig import Pair, Rig, assemble
 from sqs_bench.simulation.break_even import Model, crossing
-from sqs_bench.summary import Runs, per, percentile, speed, where
+from sqs_bench.summary import FEWEST_PROMPTS, Runs, per, percentile, speed, where
 
 BASELINE = "cloud"
 _WORTHWHILE = 1.05
@@ -27,6 +29,7 @@ class Comparison:
     schemes: Sequence[str]  # The baseline first.
     options: Mapping[str, Any]
     modelled_tokens: int
+    llama_command: Sequence[str] = ()
 
     async def run(self, journal: Journal) -> Report:
         plan: dict[str, tuple[Prompt, str, dict[str, Any]]] = {}
@@ -35,15 +38,37 @@ class Comparison:
                 turn = (seed + place) % len(self.schemes)  # Each scheme goes first as often, so drift favours none.
                 for scheme in [*self.schemes[turn:], *self.schemes[:turn]]:
                     plan[f"prompt {seed + 1}, {link}, {scheme}"] = prompt, link, {"scheme": scheme, "seed": seed}
-        if any(name not in journal for name in plan):
+        peers = [f"prompt {seed + 1}, llama.cpp" for seed in range(len(self.prompts)) if self.llama_command]
+        if any(name not in journal for name in [*plan, *peers]):
+            cores = machine.cores()
             async with assemble(self.pair, self.links) as rig:
                 journal["facts"] = rig.facts
-                await journal.complete(
-                    [(name, partial(rig.run, p, link, **self.options, **own)) for name, (p, link, own) in plan.items()]
-                )
-        return self._report([journal[name] for name in plan], journal["facts"])
+                tasks = [
+                    (name, partial(rig.run, p, link, **self.options, **own)) for name, (p, link, own) in plan.items()
+                ]
+                for seed, name in enumerate(peers):  # Each follows the other runs of its prompt.
+                    place = (seed + 1) * len(self.links) * len(self.schemes) + seed
+                    tasks.insert(place, (name, partial(self._llama, rig, cores, seed)))
+                await journal.complete(tasks)
+        return self._report([journal[name] for name in plan], [journal[name] for name in peers], journal["facts"])
 
-    def _report(self, runs: Runs, facts: Mapping[str, str]) -> Report:
+    async def _llama(self, rig: Rig, cores: Sequence[int], seed: int) -> Record:
+        prompt = await rig.client(self.links[0]).rendered(self.prompts[seed])
+        settings = self.options["max_tokens"], self.options["temperature"], seed
+        return llama_speculation.run(self.llama_command, cores, prompt, *settings)
+
+    def _beside_llama(self, runs: Runs, peers: Runs) -> Section:
+        table = [
+            {
+                "link": link,
+                **{scheme: f"{speed(where(runs, link=link, scheme=scheme), peers):.2f}" for scheme in self.schemes},
+            }
+            for link in self.links
+        ]
+        title = f"× llama.cpp's own speculation, which ran at {speed(peers):.1f} tokens/s"
+        return Section(title, "It has both models in one process, on all cores, with no network.", table)
+
+    def _report(self, runs: Runs, peers: Runs, facts: Mapping[str, str]) -> Report:
         rows = [summarise(runs, link, scheme) for link in self.links for scheme in self.schemes]
         method = (
             f"{len(self.prompts)} prompts of up to {self.options['max_tokens']} new tokens, at temperature "
@@ -65,11 +90,14 @@ class Comparison:
                 [_uplink_row(row) for row in rows],
             ),
             Section("Speed-up by kind of prompt", table=self._by_kind(runs)),
+            *([self._beside_llama(runs, peers)] if peers else []),
             *([_modelled_section(modelled)] if modelled else []),
             Section("Answers", table=[_answer_row(run) for run in where(runs, link=self.links[0])], folded=True),
         ]
-        data = {"summary": rows, "modelled": modelled, "runs": runs}
-        return Report("Does speculation pay here?", facts, sections, data, advice(rows))
+        data = {"summary": rows, "modelled": modelled, "runs": runs, "llama_cpp": peers}
+        enough = len(self.prompts) >= FEWEST_PROMPTS
+        verdict = advice(rows) if enough else f"Run {FEWEST_PROMPTS} or more prompts for advice."
+        return Report("Does speculation pay here?", facts, sections, data, verdict)
 
     def _by_kind(self, runs: Runs) -> list[dict[str, str]]:
         table = []

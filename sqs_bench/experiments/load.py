@@ -129,7 +129,9 @@ class Load:
 
 def summarise(bursts: Runs, clients: int, scheme: str, fewest: int, baseline: str) -> dict[str, Any]:
     def steady(clients: int, scheme: str) -> float:
-        return per(where(bursts, clients=clients, scheme=scheme), "steady_tokens", "steady_s")
+        """0 where the edges overlapped too briefly to tell."""
+        group = where(bursts, clients=clients, scheme=scheme)
+        return per(group, "steady_tokens", "steady_s") if per(group, "steady_tokens", "tokens") > 0.25 else 0
 
     own = where(bursts, clients=clients, scheme=scheme)
     return {
@@ -161,9 +163,9 @@ def _row(row: Mapping[str, Any]) -> dict[str, str]:
     return {
         "clients": str(row["clients"]),
         "scheme": row["scheme"],
-        "steady tokens/s": f"{row['steady_per_s']:.1f}",
-        "× cloud": f"{row['to_baseline']:.2f}",
-        "× fewest clients": f"{row['to_fewest']:.2f}",
+        "steady tokens/s": f"{row['steady_per_s']:.1f}" if row["steady_per_s"] else "n/a",
+        "× cloud": f"{row['to_baseline']:.2f}" if row["to_baseline"] else "n/a",
+        "× fewest clients": f"{row['to_fewest']:.2f}" if row["to_fewest"] else "n/a",
         "overall tokens/s": f"{row['overall_per_s']:.1f}",
         "tokens a pass": f"{row['tokens_per_pass']:.2f}",
         "first token, s: p50, p95, p99": spread("first_token_s"),

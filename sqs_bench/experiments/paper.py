@@ -17,6 +17,7 @@ from sqs_bench.experiments import replay
 from sqs_bench.journal import Journal, Record
 from sqs_bench.prompts import Prompt
 from sqs_bench.rig import Pair, Rig, assemble
+from sqs_core.errors import InputError
 from sqs_core.model.decoder import Decoder
 from sqs_core.model.vocabulary import pair
 from sqs_core.sampling import Sampling
@@ -24,7 +25,8 @@ from sqs_core.wire.messages import MAX_ROUND
 
 _PAPER = {"resolution": 100, "alpha": 0.0005, "eta": 0.001, "beta": 0.01}
 PRESETS: dict[str, dict[str, Any]] = {
-    "default": {"resolution": defaults.RESOLUTION, "alpha": defaults.ALPHA, "eta": defaults.ETA, "beta": defaults.BETA},
+    # The paper's lattice, with the product's threshold and its adaptive length of round.
+    "default": {**_PAPER, "alpha": defaults.ALPHA, "eta": defaults.ETA, "beta": defaults.BETA},
     # The paper drafts until the budget is spent, however little the next token is worth.
     "paper": {**_PAPER, "budget": 5000, "draft_length": MAX_ROUND},
 }
@@ -106,6 +108,8 @@ class Paper:
                     tested += [
                         each | {"mismatch": positions[each["position"] - len(prompt)].mismatch} for each in run["trace"]
                     ]
+        if not tested:
+            raise InputError(f"every text passed the draft's context of {draft.context}: use shorter prompts")
         expected = {}
         for name, own in (self.variants() | _CANDIDATES).items():
             options = Options(**{**self.options, **own})

@@ -8,7 +8,7 @@ from edge_runtime import defaults
 from sqs_bench.experiments.paper import Paper
 from sqs_bench.report import Report, Section
 from sqs_bench.report.plots import Panel, lines
-from sqs_bench.summary import Estimate, Runs, estimate, per, speed, where
+from sqs_bench.summary import FEWEST_PROMPTS, Estimate, Runs, by_prompt, estimate, per, speed, where
 
 _LATENCY = "ms a token"
 _K_SQS = f"K = {defaults.KEEP}"
@@ -68,8 +68,9 @@ def _claims(paper: Paper, runs: Runs) -> list[dict[str, Any]]:
                 [run for t in temperatures for run in where(runs, link=link, variant=variant, temperature=t)]
                 for variant in (winner, loser)
             )
-            ratio = speed(first, second)
+            ratio = speed(by_prompt(first), by_prompt(second))
             verdict = "held" if ratio.low > 1 else "the reverse" if ratio.high < 1 else "no clear difference"
+            verdict = verdict if len(paper.prompts) >= FEWEST_PROMPTS else "too few prompts to tell"
             claims.append({"link": link, "claim": claim, "ratio": ratio, "verdict": verdict})
     return claims
 

@@ -18,7 +18,7 @@ SCRIPT = "<script>alert(1)</script>"
 
 @pytest.fixture
 def flags(pair, tmp_path):
-    lines = [json.dumps({"prompt": text, "kind": "<i>"}) for text in (SCRIPT, "Hello there")]
+    lines = [json.dumps({"prompt": text, "kind": "<i>"}) for text in (SCRIPT, "Hello there", "Three", "Four")]
     (tmp_path / "prompts.jsonl").write_text("\n".join(lines))
     return "--draft", pair.draft, "--prompts", tmp_path / "prompts.jsonl", "--max-tokens=14", "-o", tmp_path / "out"
 
@@ -34,8 +34,16 @@ def total(runs, name):
 
 
 def test_compare(pair, flags, tmp_path):
-    arguments = "compare", "--quick", "--target", pair.target.folder, "--links=lan,4g", "--schemes=auto,k-sqs", *flags
-    with process("sqs-bench", *arguments, ready=r"(\[4/12\])") as first:
+    arguments = (
+        "compare",
+        "--quick",
+        "--target",
+        pair.target.folder,
+        "--links=lan,broadband",
+        "--schemes=auto,k-sqs",
+        *flags,
+    )
+    with process("sqs-bench", *arguments, ready=r"(\[4/24\])") as first:
         first.send_signal(signal.SIGINT)
         assert until(first.poll) == 130
     with (tmp_path / "out/journal.jsonl").open("a") as journal:
@@ -43,7 +51,7 @@ def test_compare(pair, flags, tmp_path):
     done = run("sqs-bench", *arguments)
     assert succeeded(done).splitlines()[-1].startswith("Use --scheme") and "Resuming: " in done.err
     data, page = results(tmp_path)
-    assert "&lt;script&gt;" in page and "Modelled" in page and len(data["runs"]) == 12
+    assert "&lt;script&gt;" in page and "Modelled" in page and len(data["runs"]) == 24
     for row in data["summary"]:
         own, base = (
             [r for r in data["runs"] if (r["link"], r["scheme"]) == (row["link"], s)] for s in (row["scheme"], "cloud")
@@ -63,7 +71,11 @@ def test_compare(pair, flags, tmp_path):
 
 
 def test_compare_against_a_running_verifier(cloud, flags, tmp_path):
-    succeeded(run("sqs-bench", "compare", "--quick", "--cloud", cloud, "--schemes=auto", *flags))
+    peer = "sh -c 'echo decoded 9 tokens in 0.5 seconds >&2'"
+    succeeded(
+        run("sqs-bench", "compare", "--quick", "--cloud", cloud, "--schemes=auto", "--llama-speculative", peer, *flags)
+    )
+    assert results(tmp_path)[0]["llama_cpp"] == [{"decoded": 9, "decode_s": 0.5}] * 4
     assert {row["link"] for row in results(tmp_path)[0]["summary"]} == {"direct"}
 
 
