@@ -35,6 +35,7 @@ class Worker:
         """Loaded on first use, on the worker thread, so that a request need not wait for it."""
         if self._decoder is None:
             self._decoder = self._load()
+            self._decoder.run(self._decoder.open(), [0], 1)  # A first run is slow, and must not be timed as a step.
         return self._decoder
 
     def take_tree(self, opening: Open, repeatable: bool) -> Tree:

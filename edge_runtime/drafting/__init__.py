@@ -6,7 +6,6 @@ from typing import Protocol
 from sqs_core.wire import messages as m
 
 FRAME_OVERHEAD = 58  # Bytes of WebSocket, TCP and IP headers on each uplink frame.
-PREFILL_CHUNK = 32  # Rows in a step.
 DRAFT_ROW = 0.14  # What each further row adds to a step on a CPU, as a share of the step.
 
 
@@ -30,13 +29,17 @@ class Stopwatch:
         self._steps = 1.0
 
     def start(self, now: float, backlog: int) -> None:
-        """A draft that is too slow is always behind, so a step that catches up has to count too."""
-        self._started, self._steps = now, 1 + DRAFT_ROW * max(0, min(backlog, PREFILL_CHUNK) - 1)
+        """A draft that is too slow is always behind, so a step that runs `backlog` rows to catch up counts too."""
+        self._started, self._steps = now, 1 + DRAFT_ROW * max(0, backlog - 1)
 
-    def stop(self, now: float) -> None:
-        if self._started is not None:
-            self._timing.step += 0.3 * ((now - self._started) / self._steps - self._timing.step)
-        self._started = None
+    def stop(self, now: float) -> bool:
+        """Return whether a step was timed."""
+        if self._started is None:
+            return False
+        seconds, self._started = (now - self._started) / self._steps, None
+        self._timing.step += 0.3 * (seconds - self._timing.step)
+        self._timing.step = min(self._timing.step, 2 * seconds)  # One quick step shows that a stall is over.
+        return True
 
 
 class Drafter(Protocol):

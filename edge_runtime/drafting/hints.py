@@ -72,7 +72,8 @@ class HintDrafter:
         return True
 
     def poll(self, now: float) -> m.Hints | None:
-        self._stopwatch.stop(now)
+        if self._stopwatch.stop(now):
+            self._rest.stepped()
         self.wake_at = None
         if self._pace is None or self._pace.blocked:
             return None

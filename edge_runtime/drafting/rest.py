@@ -36,8 +36,16 @@ class Rest:
             self._dry += 1
             self._judged, self._agreed = self._judged + (agreed is not None), self._agreed + bool(agreed)
             if self._dry >= _TRIAL and ((cause := self._diagnose()) or self._dry >= _LONG_TRIAL):
-                self._cause, self._left, self._next = cause, self._next, min(2 * self._next, _LONGEST_REST)
-                self._dry = self._agreed = self._judged = 0
+                self._begin(cause)
+
+    def stepped(self) -> None:
+        """A draft that is slower than the target needs no trial: it can never get ahead."""
+        if not self.resting and self._timing.step > 1.2 * self._timing.target_pass:
+            self._begin(self._diagnose())
+
+    def _begin(self, cause: str) -> None:
+        self._cause, self._left, self._next = cause, self._next, min(2 * self._next, _LONGEST_REST)
+        self._dry = self._agreed = self._judged = 0
 
     def _diagnose(self) -> str:
         step, target_pass = self._timing.step, self._timing.target_pass

@@ -12,11 +12,13 @@ from itertools import count
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_runtime.drafting import PREFILL_CHUNK
 from edge_runtime.drafting.model import DraftModel
 from sqs_core.noise import text_hash
 from sqs_core.prefix import shared_prefix
 from sqs_core.sampling import Floats, Sampling, penalise
+
+_CHUNK = 32  # Rows of prefill in a step.
+_FIRST_CHUNK = 8  # Small, so that a draft which is too slow to help shows it soon.
 
 
 @dataclass(eq=False, slots=True)
@@ -78,7 +80,8 @@ class Tree:
 
     @property
     def backlog(self) -> int:
-        return len(self.tokens) - self._trunk
+        """The committed tokens that the next step will run."""
+        return min(len(self.tokens) - self._trunk, _CHUNK if self._trunk else _FIRST_CHUNK)
 
     def start(self, tokens: Sequence[int], sampling: Sampling, prompt_length: int, repeatable: bool) -> None:
         reusable = self.tokens[: self._trunk] if self._repeatable >= repeatable else []
@@ -129,9 +132,9 @@ class Tree:
     def expand(self, leaves: Sequence[Node]) -> list[Node]:
         """Run one step, and return the nodes that it gave logits. A long backlog comes first, a chunk at a time."""
         pending = self.tokens[self._trunk :]
-        if len(pending) > PREFILL_CHUNK:
-            self._model.run(pending[:PREFILL_CHUNK], 0, self._repeatable, None)
-            self._trunk += PREFILL_CHUNK
+        if len(pending) > (chunk := self.backlog):
+            self._model.run(pending[:chunk], 0, self._repeatable, None)
+            self._trunk += chunk
             return []
         rows = list(dict.fromkeys(node for leaf in leaves for node in leaf.path() if node not in self._slots))
         if not self.branches or len(self.tokens) + len(self._slots) + len(rows) > self._model.context:

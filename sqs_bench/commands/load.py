@@ -43,6 +43,10 @@ def load(**flags: Any) -> None:
         [False, True] if (not quick if flags["seeded"] is None else flags["seeded"]) else [False],
         flags["requests"],
         flags["rounds"] or (1 if quick else 2),
-        {"max_tokens": flags["max_tokens"] or (64 if quick else 128), "temperature": defaults.TEMPERATURE, "ignore_eos": True},
+        {
+            "max_tokens": flags["max_tokens"] or (64 if quick else 128),
+            "temperature": defaults.TEMPERATURE,
+            "ignore_eos": True,
+        },
     )
     common.conduct(flags, asdict(plan), plan.run)
