@@ -1,3 +1,4 @@
+import signal
 from types import SimpleNamespace
 
 import pytest
@@ -7,6 +8,9 @@ from cloud_verifier.backends.onnx import OnnxBackend
 from edge_runtime import Client
 from parts import tiny
 from parts.running import Gated, serving
+
+# A shell starts its background jobs with Ctrl-C ignored, which the commands under test would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("project", deadline=None, derandomize=True, database=None)
 settings.load_profile("project")

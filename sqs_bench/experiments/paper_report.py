@@ -146,11 +146,11 @@ def _theorem_plot(theorems: Sequence[Mapping[str, Any]]) -> bytes:
     def over_time(values: Sequence[float], most: float = float("inf")) -> dict[float, float]:
         return {step: min(value, most) for step, value in enumerate(values, 1)}
 
-    last, axis = theorems[-1], "positions tested"
-    both = [mismatch + distortion for mismatch, distortion in zip(last["mismatch"], last["distortion"], strict=True)]
-    first = {"measured": last["rejections"], "mismatch": last["mismatch"], "mismatch + distortion": both}
-    second = {"measured": last["mean_dropped"], "tighter bound": last["tight_bound"], "Theorem 2": last["bound"]}
-    at = f"T = {last['temperature']:g}"
+    shown, axis = theorems[len(theorems) // 2], "positions tested"
+    both = [mismatch + distortion for mismatch, distortion in zip(shown["mismatch"], shown["distortion"], strict=True)]
+    first = {"measured": shown["rejections"], "mismatch": shown["mismatch"], "mismatch + distortion": both}
+    second = {"measured": shown["mean_dropped"], "tighter bound": shown["tight_bound"], "Theorem 2": shown["bound"]}
+    at = f"T = {shown['temperature']:g}"
     return lines(
         [
             Panel(f"Theorem 1, {at}", axis, "rejections", {name: over_time(each) for name, each in first.items()}),

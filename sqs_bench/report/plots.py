@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, NullFormatter
 
 from sqs_bench.summary import Estimate
 
@@ -42,8 +41,8 @@ def lines(panels: Sequence[Panel]) -> bytes:
                 )
             if panel.log_x:
                 axes.set_xscale("log")
-                axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-                axes.xaxis.set_minor_formatter(NullFormatter())
+                axes.set_xticks(list(points), [f"{x:g}" for x in points])
+                axes.minorticks_off()
             axes.set(title=panel.title, xlabel=panel.x_label)
             _dress(axes, panel.y_label, panel.level)
         return _svg(figure)
