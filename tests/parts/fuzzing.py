@@ -1,7 +1,6 @@
 """Feeds arbitrary frames to the decoder and the verifier's state machine. `make fuzz` runs it under atheris."""
 
 import sys
-import tempfile
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -75,8 +74,8 @@ if __name__ == "__main__":
     import atheris
 
     atheris.instrument_all()
-    with tempfile.TemporaryDirectory() as corpus:
-        for number, seed in enumerate(SEEDS):
-            Path(corpus, str(number)).write_bytes(seed)
-        atheris.Setup([*sys.argv, corpus], converse)
-        atheris.Fuzz()
+    (corpus := Path(sys.argv[1])).mkdir(parents=True, exist_ok=True)
+    for number, seed in enumerate(SEEDS):
+        (corpus / str(number)).write_bytes(seed)
+    atheris.Setup(sys.argv, converse)
+    atheris.Fuzz()
