@@ -3,16 +3,17 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from edge_runtime.drafting.model import OnnxDraft
 from edge_runtime.drafting.tree import Tree
 from sqs_core.model.bundle import Bundle
-from sqs_core.model.decoder import Decoder
 from sqs_core.model.providers import choose
 from sqs_core.prefix import shared_prefix
 from sqs_core.wire.messages import Open
+
+if TYPE_CHECKING:
+    from sqs_core.model.decoder import Decoder
 
 T = TypeVar("T")
 
@@ -23,7 +24,7 @@ class Worker:
     def __init__(self, bundle: Bundle, provider: str, threads: int | None, context: int | None) -> None:
         self.bundle = bundle
         choose(provider, bundle.manifest)  # A provider that cannot work is refused now, not in mid-answer.
-        self._load = partial(Decoder, bundle, provider=provider, threads=threads, context=context, masked=True)
+        self._provider, self._threads, self._context = provider, threads, context
         self._thread = ThreadPoolExecutor(1, "draft")  # It ends when the last request lets go of this worker.
         self._decoder: Decoder | None = None
         self._idle: list[tuple[int, Tree]] = []  # With the size of vocabulary that each speaks.
@@ -31,10 +32,14 @@ class Worker:
     async def call(self, task: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._thread, task)
 
-    def decoder(self) -> Decoder:
-        """Loaded on first use, on the worker thread, so that a request need not wait for it."""
+    def decoder(self) -> "Decoder":
+        """Imported and loaded on first use, on the worker thread, so that a request need not wait for either."""
+        from sqs_core.model.decoder import Decoder
+
         if self._decoder is None:
-            self._decoder = self._load()
+            self._decoder = Decoder(
+                self.bundle, provider=self._provider, threads=self._threads, context=self._context, masked=True
+            )
             self._decoder.run(self._decoder.open(), [0], 1)  # A first run is slow, and must not be timed as a step.
         return self._decoder
 

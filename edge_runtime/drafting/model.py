@@ -1,14 +1,16 @@
 """The draft model with one KV cache, speaking the target's vocabulary."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sqs_core.errors import ModelError
-from sqs_core.model.decoder import Decoder
 from sqs_core.sampling import NOT_FINITE, Floats
+
+if TYPE_CHECKING:
+    from sqs_core.model.decoder import Decoder
 
 
 class DraftModel(Protocol):
@@ -25,7 +27,7 @@ class DraftModel(Protocol):
 class OnnxDraft:
     """The two models' special tokens may differ, so either may have ids that the other lacks."""
 
-    def __init__(self, decoder: Decoder, vocabulary: int) -> None:
+    def __init__(self, decoder: "Decoder", vocabulary: int) -> None:
         self.context, self.masks = decoder.context, decoder.masked
         self._decoder, self._cache, self._vocabulary = decoder, decoder.open(), vocabulary
 
