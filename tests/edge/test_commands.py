@@ -29,13 +29,14 @@ def saying(pair, text, context=2**16):
     return TableBackend(scripted(tiny.SIZE, script), pair.target.manifest.vocabulary, context)
 
 
-def test_text_goes_to_standard_output_and_one_line_of_stats_to_standard_error(edge, pair, cloud):
+def test_text_goes_to_standard_output_and_one_line_of_stats_to_standard_error(edge, pair, cloud, tmp_path):
     done, record = edge("generate", "Hi", *FIXED), json.loads(succeeded(edge("generate", "Hi", "--json", *FIXED)))
     assert succeeded(done).rstrip("\n") == record["text"].rstrip("\n")
     assert len(done.err.splitlines()) == 1 and "12 tokens" in done.err and "target in fp32" in done.err
     assert (record["finish_reason"], record["scheme"], record["seed"]) == ("length", "coupled", 1)
     assert len(record["token_ids"]) == 12 and {*STATS.split(), "tokens_per_s"} <= record["stats"].keys()
-    module = run("python", "-m", "edge_runtime", "generate", "Hi", "--draft", pair.source, "--cloud", cloud, *FIXED)
+    ends = "--draft", pair.source, "--cloud", cloud
+    module = run("python", "-m", "edge_runtime", "generate", "Hi", *ends, *FIXED, env={"SQS_CACHE": str(tmp_path)})
     assert succeeded(module) == done.out and "Exporting" in module.err
 
 
