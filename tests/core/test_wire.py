@@ -1,8 +1,10 @@
 import math
 import re
 from itertools import combinations
+from typing import get_args
 
 import pytest
+from frozen.v1.frames import CODES
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -28,7 +30,15 @@ def test_golden_frames_in_both_directions(name):
 def test_the_documented_examples_are_the_golden_frames():
     text = (ROOT / "docs/protocol.md").read_text(encoding="utf-8")
     examples = {name: bytes.fromhex(digits) for name, digits in re.findall(r"```hex (\w+)\n([^`]+)```", text)}
-    assert examples == {name: bits(fields) for name, (_, fields) in GOLDEN.items()}
+    assert examples == {name: bits(fields) for name, (_, fields) in GOLDEN.items() if " " not in name}
+
+
+def test_every_type_of_message_has_a_golden_frame():
+    assert {type(message) for message, _ in GOLDEN.values()} == set(get_args(m.Message))
+
+
+def test_failures_keep_their_codes():
+    assert {name: Code[name.upper()] for name in CODES} == CODES
 
 
 def test_ranks_count_subsets_in_colexicographic_order():
@@ -91,7 +101,7 @@ def test_any_bytes_are_refused_or_encode_back_to_themselves(frame):
 
 def test_a_newer_version_says_what_to_upgrade():
     with pytest.raises(ProtocolError, match="upgrade sqs-sd on the verifier"):
-        CODEC.decode(b"\x01\x02anything")
+        CODEC.decode(bytes([1, m.VERSION + 1]) + b"anything")
 
 
 def test_the_papers_cost():

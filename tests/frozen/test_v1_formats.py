@@ -1,0 +1,97 @@
+import json
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from cloud_verifier.backends.onnx import OnnxBackend
+from edge_runtime import Client, LinkError, checks
+from parts.running import serving
+from sqs_core import noise
+from sqs_core.model.bundle import MANIFEST, Bundle
+from sqs_core.model.decoder import Decoder
+from sqs_core.wire.info import Info
+from sqs_core.wire.messages import VERSION
+
+V1 = Path(__file__).parent / "v1"
+# Another CPU may round an int8 activation the other way. int8 as a whole moves these logits by up to 0.1.
+TOLERANCES = {"fp32": 1e-3, "int8": 0.15}
+
+
+def frozen(name):
+    return json.loads((V1 / name).read_bytes())
+
+
+@pytest.mark.parametrize("precision", TOLERANCES)
+def test_a_bundle_opens_whole(precision):
+    bundle, written = Bundle(V1 / precision), frozen(f"{precision}/{MANIFEST}")
+    read = json.loads(bundle.manifest.to_json())
+    assert all(read[key] == value for key, value in written.items() if key != "format")
+    files = {bundle.checked(role).name for role in written["files"]}
+    assert files | {MANIFEST} == {path.name for path in bundle.folder.iterdir()}
+    assert bundle.tokenizer().encode("Hello the<|end|>").ids == [39, 68, 75, 75, 78, 261, 262]
+    assert checks.logits(Decoder(bundle, provider="cpu", threads=1))
+
+
+@pytest.mark.parametrize("graph", [{}, {"masked": True}, {"slots": 2}], ids=["plain", "masked", "packed"])
+@pytest.mark.parametrize("precision", TOLERANCES)
+def test_a_bundle_gives_its_recorded_logits(precision, graph):
+    recorded, decoder = frozen("logits.json"), Decoder(Bundle(V1 / precision), provider="cpu", threads=1, **graph)
+    cache, rows = decoder.open(), []
+    for start, stop in ((0, 8), (8, 9), (9, 12)):
+        visible = np.tri(stop, dtype=bool)[start:] if decoder.masked else None
+        rows += list(decoder.run(cache, recorded["tokens"][start:stop], stop - start, visible=visible))
+    assert np.abs(np.array(rows)[:, recorded["ids"]] - recorded[precision]).max() < TOLERANCES[precision]
+
+
+@pytest.mark.parametrize(("draft", "target"), [("int8", "fp32"), ("fp32", "int8")])
+def test_a_bundle_works_as_draft_and_as_target(draft, target):
+    with serving(OnnxBackend(Bundle(V1 / target), threads=1)) as url, Client(V1 / draft, url, threads=1) as client:
+        result = client.generate("Hello", raw=True, scheme="k-sqs", temperature=0, max_tokens=8)
+    assert (result.text, result.stats.precision) == ("o" * 8, target) and result.stats.accepted > 0
+
+
+@pytest.mark.parametrize("case", frozen("round-keys.json"), ids=lambda case: case["key"])
+def test_a_rounds_keys_keep_their_values(case):
+    key = noise.round_key(case["seed"], noise.Purpose[case["purpose"].upper()], noise.text_hash(case["text"]))
+    assert (f"{key:016x}", noise.uniform(key)) == (case["key"], case["uniform"])
+
+
+@contextmanager
+def answering(info):
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200 if self.path == "/v1/info" else 404)
+            self.end_headers()
+            self.wfile.write(json.dumps(info).encode())
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            with Client(V1 / "int8", f"http://127.0.0.1:{server.server_port}", threads=1) as client:
+                yield client
+        finally:
+            server.shutdown()
+
+
+def test_the_info_keeps_its_meaning():
+    body = frozen("info.json")
+    read = json.loads(json.dumps(Info.from_json(body).to_json()))
+    assert all(read["vocabulary"][key] == value for key, value in body.pop("vocabulary").items())
+    assert {key: read[key] for key in body} == body
+
+
+def test_the_edge_pairs_with_a_verifier_that_adds_keys_and_versions():
+    body = frozen("info.json") | {"later": 1, "protocol_versions": [1, 99]}
+    body["vocabulary"]["later"] = body["limits"]["later"] = 1
+    with answering(body) as client:
+        assert client.room("Hello", raw=True) == 123
+
+
+def test_a_verifier_with_only_a_newer_protocol_says_what_to_upgrade():
+    newer = {"protocol_versions": [VERSION + 1]}
+    with answering(newer) as client, pytest.raises(LinkError, match="upgrade sqs-sd on this machine"):
+        client.generate("Hello")
