@@ -6,6 +6,8 @@ from typing import Any
 
 import click
 
+from cloud_verifier.limits import Limits
+from sqs_core.errors import InputError
 from sqs_core.terminal import Command
 from sqs_core.terminal.flags import F
 
@@ -20,30 +22,32 @@ def _option(*names: str, **settings: Any) -> Callable[[F], F]:
 
 @click.command(cls=Command, name="sqs-cloud")
 @click.argument("model")
+@click.argument("engine_options", nargs=-1, metavar="[-- VLLM_OPTIONS]")
 @_option("--host", default="127.0.0.1", help="Beyond loopback, it needs a key or --no-auth.")
 @_option("--port", type=click.IntRange(0, 65535), default=8765, metavar="N", help="0 takes a free one.")
 @_option(
     "--backend",
-    type=click.Choice(["auto", "onnx", "torch"]),
+    type=click.Choice(["auto", "onnx", "torch", "vllm"]),
     default="auto",
     help="auto is torch on a GPU, and onnx on a CPU where a tuned graph exists.",
 )
 @_option(
     "--precision",
     type=click.Choice(["int8", "int4", "fp16", "bf16", "fp32"]),
-    help="[default: int8 for onnx; for torch, bf16 on a GPU and fp32 on a CPU]",
+    help="[default: int8 for onnx; for torch, bf16 on a GPU and fp32 on a CPU; for vllm, the model's]",
 )
 @_option("--device", metavar="D", help="cpu, cuda (every GPU present) or cuda:N.")
 @_option("--threads", **_COUNT, help="[default: one for each core]")
 @_option("--context", type=click.IntRange(min=2), metavar="N", help="The longest text. [default: the model's]")
-@_option("--max-batch", **_COUNT, help="Requests in one pass. [default: 8 for onnx, 32 for torch]")
-@_option("--trust-remote-code", is_flag=True, help="Let torch run code from the model's repository.")
+@_option("--max-batch", **_COUNT, help="Requests in one pass. [default: 8 for onnx, 32 for torch, 64 for vllm]")
+@_option("--trust-remote-code", is_flag=True, help="Run code from the model's repository.")
+@_option("--engine-timeout", **_SECONDS, default=60, help="How long a pass may take before vLLM is restarted.")
 @_option("--cache-mb", **_COUNT, help="The cap on KV memory, in MiB. [default: half of what is free]")
 @_option(
     "--keep-caches",
     "kept_caches",
     type=click.IntRange(min=0),
-    default=64,
+    default=Limits.kept_caches,
     metavar="N",
     help="Ended requests whose caches wait, within that cap, for a next turn.",
 )
@@ -52,11 +56,21 @@ def _option(*names: str, **settings: Any) -> Callable[[F], F]:
 @_option("--no-auth", is_flag=True, help="Serve anyone who can reach the port.")
 @_option("--tls-cert", type=_FILE, help="A PEM certificate chain: serve https and wss.")
 @_option("--tls-key", type=_FILE, help="Its private key.")
-@_option("--max-connections", "connections", **_COUNT, default=512, help="Requests at once.")
-@_option("--max-requests-per-key", "requests_per_key", **_COUNT, default=256, help="Requests at once for one key.")
+@_option("--max-connections", "connections", **_COUNT, default=Limits.connections, help="Requests at once.")
+@_option(
+    "--max-requests-per-key",
+    "requests_per_key",
+    **_COUNT,
+    default=Limits.requests_per_key,
+    help="Requests at once for one key.",
+)
 @_option("--max-prompt-tokens", "prompt_tokens", **_COUNT, help="[default: the context, less one]")
-@_option("--idle-timeout", "idle_s", **_SECONDS, default=120, help="How long to wait for an edge's next round.")
-@_option("--drain-timeout", "drain_s", **_SECONDS, default=30, help="How long requests may run on after SIGTERM.")
+@_option(
+    "--idle-timeout", "idle_s", **_SECONDS, default=Limits.idle_s, help="How long to wait for an edge's next round."
+)
+@_option(
+    "--drain-timeout", "drain_s", **_SECONDS, default=Limits.drain_s, help="How long requests may run on after SIGTERM."
+)
 @_option("--log-json", is_flag=True, help="Log JSON lines in place of key=value lines.")
 def main(
     host: str,
@@ -76,12 +90,12 @@ def main(
     Examples:
       sqs-cloud HuggingFaceTB/SmolLM2-1.7B-Instruct
       sqs-cloud gpt2-xl --host 0.0.0.0 --api-key-file keys.txt
+      sqs-cloud meta-llama/Llama-3.3-70B-Instruct --backend vllm -- --tensor-parallel-size 4
     """
     import asyncio
     from dataclasses import fields
 
     from cloud_verifier.backends.choice import Target
-    from cloud_verifier.limits import Limits
     from cloud_verifier.logs import start_logging
     from cloud_verifier.server import Verifier
     from cloud_verifier.service import serve, tls_context
@@ -90,6 +104,8 @@ def main(
 
     allowed = [*map(clean_key, keys), *(read_keys(api_key_file) if api_key_file else [])]
     check_exposure(host, allowed, no_auth, "--api-key")
+    if cache_mb and settings["backend"] == "vllm":
+        raise InputError("vLLM sizes its own KV cache: in place of --cache-mb, pass `-- --gpu-memory-utilization`")
     tls = tls_context(tls_cert, tls_key)
     target = Target(**{field.name: settings.pop(field.name) for field in fields(Target)})
     settings["cache_bytes"] = cache_mb and cache_mb << 20

@@ -14,13 +14,11 @@ from cloud_verifier.request import read_open
 from cloud_verifier.scheduler import Scheduler
 from cloud_verifier.throttle import Throttle
 from sqs_core.wire import messages as m
-from sqs_core.wire.codec import Codec
+from sqs_core.wire.codec import Codec, type_of
 from sqs_core.wire.errors import Code, ProtocolError, malformed
 from sqs_core.wire.info import Info
 
 _log = logging.getLogger(__name__)
-
-_HINTS_TAG = b"\x03"
 
 
 def _refusal(error: ProtocolError) -> bytes:
@@ -111,7 +109,7 @@ class Connection:
                 if (frame := await self._frame()) is None:
                     return
                 now = time.monotonic()
-                if frame.startswith(_HINTS_TAG) and (paid_until := max(paid_until, now) + 1 / rate) > now + 1:
+                if type_of(frame) is m.Hints and (paid_until := max(paid_until, now) + 1 / rate) > now + 1:
                     raise ProtocolError(Code.TOO_FAST, f"more than {rate} frames of hints a second", retry_after=1)
                 async with self._throttle.turn(self._owner):
                     if job in self._scheduler.jobs:

@@ -2,18 +2,16 @@
 
 from dataclasses import dataclass
 
-from sqs_core.wire.messages import MAX_TEXT
-
 
 @dataclass(frozen=True)
 class Limits:
     connections: int = 512  # WebSockets open at once.
     requests_per_key: int = 256
-    cache_bytes: int = 0  # The cap on KV memory. 0 stands for half of what is free once the model has loaded.
+    cache_bytes: int = 0  # The cap on KV memory. 0 leaves it to the backend.
     kept_caches: int = 64  # Of requests that have ended, for chats' next turns.
-    prompt_tokens: int = MAX_TEXT
+    prompt_tokens: int = 2**31  # Cut to the context once that is known.
     hint_frames_per_s: int = 400  # For each request, with a burst of as many again.
-    idle_s: float = 120  # How long a request may keep the verifier waiting, for a frame or to read one.
+    idle_s: float = 120  # How long a request may keep the verifier waiting for a round.
     open_s: float = 30  # How long a connection may take to send Open.
     heartbeat_s: float = 30  # A silent edge is pinged this often, and has half as long to answer.
     drain_s: float = 30  # How long requests may run on after SIGTERM.

@@ -22,10 +22,11 @@ class Metrics:
         self.first_token_seconds = self._histogram("sqs_first_token_seconds", "From Open to the first token.")
         self.request_seconds = self._histogram("sqs_request_seconds", "From connecting to the end of a request.")
         self._pass_seconds = self._histogram("sqs_pass_seconds", "The length of a pass.")
+        self.evictions = Counter("sqs_cache_evictions", "Caches taken from requests under way.", registry=registry)
         self._passes = Counter("sqs_passes", "Forward passes.", registry=registry)
         self._rows = Counter("sqs_rows", "Rows run, prefill included.", registry=registry)
         self._tokens = Counter("sqs_tokens", "Tokens committed.", registry=registry)
-        self._guessed = Counter("sqs_guessed_tokens", "Drafted tokens and hints run.", registry=registry)
+        self._guessed = Counter("sqs_verified_tokens", "Drafted tokens and hints run.", registry=registry)
         self._accepted = Counter("sqs_accepted_tokens", "Drafted tokens and hints that stood.", registry=registry)
 
     def watch(self, batcher: Batcher, caches: Caches) -> None:
@@ -33,9 +34,8 @@ class Metrics:
             "sqs_active_requests": ("Requests under way.", lambda: len(batcher.jobs)),
             "sqs_queued_requests": ("Requests that want a pass.", lambda: sum(job.ready for job in batcher.jobs)),
             "sqs_cache_bytes": ("KV memory of requests under way.", lambda: caches.used - caches.parked_bytes),
-            "sqs_cache_parked_bytes": ("KV memory kept for chats' next turns.", lambda: caches.parked_bytes),
+            "sqs_cache_kept_bytes": ("KV memory kept for chats' next turns.", lambda: caches.parked_bytes),
             "sqs_cache_budget_bytes": ("The cap on KV memory.", lambda: caches.budget),
-            "sqs_cache_evictions": ("Caches taken from requests under way, so far.", lambda: batcher.evictions),
         }
         for name, (meaning, read) in gauges.items():
             Gauge(name, meaning, registry=self.registry).set_function(read)

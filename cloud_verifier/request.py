@@ -9,11 +9,9 @@ from sqs_core.lattice import Proposal
 from sqs_core.noise import text_hash
 from sqs_core.verify import Rows, follow_hints, verify_round
 from sqs_core.wire import messages as m
-from sqs_core.wire.codec import Codec
+from sqs_core.wire.codec import Codec, type_of
 from sqs_core.wire.errors import Code, ProtocolError
 from sqs_core.wire.info import Info
-
-_UPLINK_TAGS = range(0x01, 0x05)
 
 
 @dataclass(frozen=True)
@@ -33,9 +31,7 @@ class Plan:
 
 def read_open(frame: bytes, info: Info) -> m.Open:
     """Decode a request's first frame, and check it against the target."""
-    if frame and frame[0] in _UPLINK_TAGS[1:]:
-        raise ProtocolError(Code.OUT_OF_ORDER, "the first message must be Open")
-    opening = Codec(info.vocabulary.size).decode(frame)
+    opening = Codec(info.vocabulary.size).decode(frame) if type_of(frame) in (m.Open, None) else None
     if not isinstance(opening, m.Open):
         raise ProtocolError(Code.OUT_OF_ORDER, "the first message must be Open")
     if opening.target != int(info.target, 16) or opening.vocabulary != info.vocabulary.size:
@@ -46,6 +42,8 @@ def read_open(frame: bytes, info: Info) -> m.Open:
         )
     if opening.prompt_length > (most := info.limits.get("prompt_tokens", info.context_length)):
         raise ProtocolError(Code.TOO_LARGE, f"a prompt of {opening.prompt_length} tokens is over the limit of {most}")
+    if reason := opening.sampling.beyond(info.max_top_k):
+        raise ProtocolError(Code.INVALID_REQUEST, reason)
     return opening
 
 

@@ -87,7 +87,9 @@ class Scheduler:
         loop = asyncio.get_running_loop()
         while True:
             self._wake.clear()
-            if not (batch := self._batcher.next_batch(time.monotonic())):
+            before, batch = self._batcher.evictions, self._batcher.next_batch(time.monotonic())
+            self._metrics.evictions.inc(self._batcher.evictions - before)
+            if not batch:
                 if any(job.ready for job in self.jobs):  # It waits for memory, which an idle request may soon yield.
                     loop.call_later(1, self.wake)
                 await self._wake.wait()
@@ -121,7 +123,7 @@ class Scheduler:
             self._costs.observe(rows, seconds)
         for (job, plan), outcome in zip(batch, outcomes, strict=True):
             if isinstance(outcome, ProtocolError):
-                if outcome.code == Code.OVERLOADED:
+                if outcome.code in (Code.OVERLOADED, Code.UNAVAILABLE):  # They are in the way, or lost.
                     self._caches.drop_parked()
                 self.fail(job, outcome)
             elif job in self._news and (message := job.request.apply(plan, outcome, time.monotonic())):

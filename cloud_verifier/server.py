@@ -19,7 +19,8 @@ from cloud_verifier.scheduler import Scheduler, calibrate
 from cloud_verifier.throttle import Throttle
 from sqs_core.errors import InputError, ModelError
 from sqs_core.lattice import MAX_RESOLUTION, MAX_SUPPORT
-from sqs_core.web.access import Keys, RefusedError, refuse_foreign, refuse_forwarded
+from sqs_core.web.access import RefusedError, refuse_foreign, refuse_forwarded
+from sqs_core.web.keys import Keys
 from sqs_core.wire import messages as m
 from sqs_core.wire.errors import Code, ProtocolError
 from sqs_core.wire.info import Info
@@ -37,7 +38,7 @@ _WIRE_LIMITS = {
 @dataclass(frozen=True)
 class _Loaded:
     info: Info
-    tokenizer_json: str
+    backend: Backend
     scheduler: Scheduler
     passes: asyncio.Task[None]
 
@@ -67,12 +68,12 @@ class Verifier:
         if backend.info.vocabulary.size > m.MAX_VOCABULARY:
             raise ModelError(f"a vocabulary of {backend.info.vocabulary.size} is over the limit of {m.MAX_VOCABULARY}")
         costs = await loop.run_in_executor(self._worker, calibrate, backend)
-        budget = self._limits.cache_bytes or backend.free_bytes() // 2
+        budget = self._limits.cache_bytes or backend.cache_budget()
         context = _longest_text(backend, budget)
         limits = replace(self._limits, cache_bytes=budget, prompt_tokens=min(self._limits.prompt_tokens, context - 1))
         info = replace(backend.info, context_length=context, limits=asdict(limits) | _WIRE_LIMITS)
         scheduler = Scheduler(backend, costs, limits, self._worker, self._metrics)
-        self._loaded = _Loaded(info, backend.tokenizer_json, scheduler, asyncio.create_task(scheduler.run()))
+        self._loaded = _Loaded(info, backend, scheduler, asyncio.create_task(scheduler.run()))
         return info
 
     async def watch(self) -> None:
@@ -119,6 +120,8 @@ class Verifier:
     def _serving(self) -> _Loaded:
         if self._draining or self._loaded is None:
             raise RefusedError(503, f"the verifier is {'stopping' if self._draining else 'still loading its model'}")
+        if not self._loaded.backend.available:
+            raise RefusedError(503, "the verifier's engine is restarting")
         return self._loaded
 
     async def _health(self, request: web.Request) -> web.Response:
@@ -126,6 +129,8 @@ class Verifier:
             return web.json_response({"status": "draining" if self._draining else "loading"}, status=503)
         if self._loaded.passes.done():
             return web.json_response({"status": "failed"}, status=503)
+        if not self._loaded.backend.available:
+            return web.json_response({"status": "restarting"}, status=503)
         return web.json_response({"status": "ok"})
 
     async def _report(self, request: web.Request) -> web.Response:
@@ -140,7 +145,7 @@ class Verifier:
 
     async def _tokenizer(self, request: web.Request) -> web.Response:
         self._owner(request)
-        response = web.json_response(text=self._serving().tokenizer_json)
+        response = web.json_response(text=self._serving().backend.tokenizer_json)
         response.enable_compression()
         return response
 

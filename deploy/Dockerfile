@@ -4,6 +4,9 @@
 # It listens beyond loopback, so it refuses to start without a key. /metrics asks for the same key.
 
 FROM python:3.12-slim
+# cloud or vllm. vLLM compiles kernels as it starts.
+ARG EXTRA=cloud
+RUN apt-get update && apt-get install -y --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*
 WORKDIR /source
 COPY pyproject.toml README.md LICENSE ./
 COPY sqs_core sqs_core
@@ -11,7 +14,7 @@ COPY export export
 COPY edge_runtime edge_runtime
 COPY cloud_verifier cloud_verifier
 COPY sqs_bench sqs_bench
-RUN pip install --no-cache-dir ".[cloud]" && useradd --create-home sqs && install -d -o sqs /cache
+RUN pip install --no-cache-dir ".[$EXTRA]" && useradd --create-home --uid 1000 sqs && install -d -o sqs /cache
 
 USER sqs
 WORKDIR /cache

@@ -4,10 +4,11 @@ import asyncio
 import threading
 import weakref
 from collections.abc import Coroutine, Generator, Sequence
-from concurrent.futures import wait
+from concurrent.futures import CancelledError, wait
 from pathlib import Path
 from typing import Any, TypeVar
 
+from edge_runtime import defaults
 from edge_runtime.client import AsyncClient
 from edge_runtime.results import Piece, Result
 from edge_runtime.text.prompt import Message, Prompt
@@ -19,8 +20,28 @@ T = TypeVar("T")
 class Client:
     """`AsyncClient` for code that does not await. It takes the same arguments."""
 
-    def __init__(self, draft: str | Path | None = None, cloud: str | None = None, **settings: Any) -> None:
-        self._client = AsyncClient(draft, cloud, **settings)
+    def __init__(
+        self,
+        draft: str | Path | None = None,
+        cloud: str | None = None,
+        *,
+        api_key: str | None = None,
+        ca_file: str | Path | None = None,
+        provider: str = "auto",
+        threads: int | None = None,
+        context: int | None = None,
+        patience: float = defaults.PATIENCE_S,
+    ) -> None:
+        self._client = AsyncClient(
+            draft,
+            cloud,
+            api_key=api_key,
+            ca_file=ca_file,
+            provider=provider,
+            threads=threads,
+            context=context,
+            patience=patience,
+        )
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=_serve, args=[self._loop], name="sqs-edge", daemon=True)
         self._thread.start()
@@ -78,6 +99,8 @@ class Client:
             while not wait([future], 0.2).done:  # On Windows, Ctrl-C cannot break an endless wait.
                 pass
             return future.result()
+        except CancelledError:
+            raise InputError("this client is closed") from None
         finally:
             future.cancel()
 

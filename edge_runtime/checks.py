@@ -38,7 +38,7 @@ def logits(decoder: Decoder) -> str:
     reference, exported = decoder.manifest.reference, decoder.manifest.distance or 0
     rows = decoder.run(decoder.open(), reference.tokens, len(reference.ids))
     gaps = np.array([distribution(row, Sampling())[ids] for row, ids in zip(rows, reference.ids, strict=True)])
-    gaps -= np.exp(reference.logits)
+    gaps -= np.exp(reference.logprobs)
     distance = float(np.mean(np.abs(gaps).sum(axis=1) + np.abs(gaps.sum(axis=1))) / 2)
     found = f"{distance:.2g} from fp32 on {decoder.provider.short_name} (mean total variation)"
     if distance > 2 * exported + _SLACK:

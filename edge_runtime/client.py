@@ -13,7 +13,8 @@ from weakref import WeakSet
 from edge_runtime import defaults
 from edge_runtime.background import in_background
 from edge_runtime.cloud import Cloud, TransientError
-from edge_runtime.drafting import Timing, schemes
+from edge_runtime.drafting import schemes
+from edge_runtime.drafting.timing import Timing
 from edge_runtime.local import local_tokens
 from edge_runtime.options import Options
 from edge_runtime.pairing import Pairing
@@ -25,8 +26,7 @@ from edge_runtime.text.output import Output
 from edge_runtime.text.prompt import Message, Prompt
 from edge_runtime.transcript import Transcript
 from edge_runtime.worker import Worker
-from sqs_core.errors import InputError
-from sqs_core.sampling import check_range
+from sqs_core.errors import InputError, SqsError, check_range
 from sqs_core.wire import messages as m
 from sqs_core.wire.errors import Code, ProtocolError
 
@@ -47,6 +47,8 @@ class AsyncClient:
         patience: float = defaults.PATIENCE_S,
     ) -> None:
         check_range("patience", patience, 0.1, 86400)
+        check_range("threads", 1 if threads is None else threads, 1, 4096)
+        check_range("context", 2 if context is None else context, 2, 2**31 - 1)
         url = cloud or os.environ.get("SQS_CLOUD") or defaults.CLOUD
         self._cloud = Cloud(url, api_key or os.environ.get("SQS_API_KEY"), ca_file, heartbeat_s=patience / 6)
         self._draft = os.environ.get("SQS_DRAFT") if draft is None else draft
@@ -94,6 +96,7 @@ class AsyncClient:
         tokens = await pairing.prompter.tokens(prompt, settings.raw, settings.template_options)
         opening, info = pairing.opening(tokens, settings), pairing.info
         stats = Stats(prompt_tokens=len(tokens), model=info.model, precision=info.precision, note=note)
+        stats.imposed_top_k = 0 if settings.sampling.top_k else opening.sampling.top_k
         ends = () if settings.ignore_eos else info.vocabulary.end_tokens
         output = Output(pairing.prompter.tokenizer, tokens, [*settings.stop, *pairing.prompter.implied_stops(prompt)])
         transcript = Transcript(output, ends, opening.max_length - len(tokens), stats, time.monotonic())
@@ -104,13 +107,21 @@ class AsyncClient:
             if self._worker and scheme != "cloud":
                 speculation = Speculation(self._worker, opening, ends, self._timing, settings, stats)
             remote = Remote(self._cloud, opening, speculation, self._timing, stats)
-        async with aclosing(self._arrivals(remote, opening, settings, transcript, stats)) as arrivals:
-            async for arrival, now in arrivals:
-                for piece in transcript.add(arrival, now):
-                    yield piece
-                if transcript.over:
-                    break
-        if scheme == "auto" and remote:
+        try:
+            async with aclosing(self._arrivals(remote, opening, settings, transcript, stats)) as arrivals:
+                async for arrival, now in arrivals:
+                    for piece in transcript.add(arrival, now):
+                        yield piece
+                    if transcript.over:
+                        break
+        except SqsError:
+            if held := output.flush():
+                yield Piece(text=held)
+            raise
+        if stats.local_from == 0 and self._worker:
+            manifest = self._worker.bundle.manifest
+            scheme, stats.model, stats.precision = "local", manifest.source, manifest.precision
+        elif scheme == "auto" and remote:
             scheme = "c-sqs" if remote.mode == m.Mode.ROUNDS else "coupled"
         yield transcript.last_piece(scheme, opening.seed)
 
@@ -175,7 +186,7 @@ class AsyncClient:
                         yield arrival
                 return
         except ProtocolError as error:
-            if error.code == Code.WRONG_TARGET:
+            if error.code in (Code.WRONG_TARGET, Code.INVALID_REQUEST, Code.TOO_LARGE):  # /v1/info has changed.
                 self._pairings.pop(False, None)
             raise
         except TransientError as error:

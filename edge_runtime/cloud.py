@@ -113,7 +113,7 @@ class Cloud:
 
     def _http(self) -> aiohttp.ClientSession:
         if self._closed:
-            raise LinkError("this client is closed")
+            raise InputError("this client is closed")
         if self._session is None:
             timeout = aiohttp.ClientTimeout(connect=self._timeout_s, sock_read=self._timeout_s)
             self._session = aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), timeout=timeout)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from aiohttp import ClientError, ClientWebSocketResponse, WSMsgType
 
 from edge_runtime.cloud import TransientError
-from edge_runtime.drafting import Timing
+from edge_runtime.drafting.timing import Timing
 from sqs_core.wire.errors import malformed
 
 _SLOWEST_UPLINK = 500  # Bytes a second. A ping queues behind a long Open, and must be given time to.

@@ -1,13 +1,13 @@
 """The settings of one request."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 from edge_runtime import defaults
-from sqs_core.errors import InputError
+from sqs_core.errors import InputError, check_range
 from sqs_core.lattice import MAX_RESOLUTION
-from sqs_core.sampling import Sampling, check_range
+from sqs_core.sampling import Sampling
 from sqs_core.sparsify import Sparsifier
 from sqs_core.wire.messages import MAX_ROUND, MAX_VOCABULARY
 
@@ -50,7 +50,19 @@ class Options:
     @classmethod
     def given(cls, options: Mapping[str, Any]) -> "Options":
         """None stands for the default."""
-        return cls(**{name: value for name, value in options.items() if value is not None})
+        if unknown := options.keys() - {each.name for each in fields(cls)}:
+            raise InputError(f"there is no option {min(unknown)!r}: docs/python.md lists them")
+        given = {name: value for name, value in options.items() if value is not None}
+        for name, value in given.items():  # One at a time, so that the error can name it.
+            try:
+                cls(**{name: value})
+            except InputError:
+                raise
+            except (TypeError, ValueError, AttributeError):
+                raise InputError(f"{name} cannot be {value!r}") from None
+        if given.get("scheme", defaults.SCHEME) == "auto" and given.keys() & {"sparsifier", "trace"}:
+            given["scheme"] = "c-sqs"  # Hints use neither.
+        return cls(**given)
 
     def __post_init__(self) -> None:
         if self.scheme not in defaults.SCHEMES and ":" not in self.scheme:

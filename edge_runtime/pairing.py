@@ -1,7 +1,7 @@
 """Joins a draft to a target, and turns a prompt with its options into a request's opening message."""
 
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from edge_runtime.cloud import Cloud
 from edge_runtime.options import Options
@@ -32,7 +32,7 @@ class Pairing:
             return cls(info, Prompter(await cloud.tokenizer(), info.vocabulary))
         tokenizer = draft.tokenizer()
         try:
-            return cls(info, Prompter(pair(tokenizer, info.vocabulary), info.vocabulary))
+            return cls(info, Prompter(pair(tokenizer, draft.manifest.vocabulary, info.vocabulary), info.vocabulary))
         except ModelError as error:
             raise ModelError(
                 f"{draft.manifest.source} cannot draft for {info.model}, as {error} "
@@ -78,4 +78,8 @@ class Pairing:
         sampling, size = options.sampling, self.info.vocabulary.size
         if sampling.logit_bias and (token := sampling.logit_bias[-1][0]) >= size:
             raise InputError(f"logit_bias names token {token}, and the model's ids end at {size - 1}")
+        if sampling.temperature and not sampling.top_k:
+            sampling = replace(sampling, top_k=self.info.max_top_k)
+        if reason := sampling.beyond(self.info.max_top_k):
+            raise InputError(reason)
         return sampling

@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncGenerator
 
 from edge_runtime.cloud import Cloud, TransientError
-from edge_runtime.drafting import Timing
+from edge_runtime.drafting.timing import Timing
 from edge_runtime.exchange import Exchange
 from edge_runtime.link import Link
 from edge_runtime.results import Origin, Stats

@@ -6,7 +6,7 @@ from typing import Literal
 Origin = Literal["accepted", "corrected", "cloud", "local"]
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Stats:
     prompt_tokens: int = 0
     tokens: int = 0
@@ -24,11 +24,12 @@ class Stats:
     reconnects: int = 0
     model: str = ""  # Whose distribution the text has.
     precision: str = ""
+    imposed_top_k: int = 0  # If the request set no top-k and the verifier needs one, the one that it got.
     local_from: int | None = None  # The index of the first token that the draft wrote alone, if any.
     note: str = ""  # Why speculation did not help, or anything else out of the ordinary.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Result:
     text: str
     token_ids: list[int]  # New tokens only. An end token is here, though not in the text.
@@ -38,9 +39,9 @@ class Result:
     stats: Stats
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Piece:
-    """One step of a stream: a token, and the text that it completes. The last piece has the result and no token."""
+    """One step of a stream: a token, and the text that it completes. The last has the result and no token."""
 
     text: str
     token_id: int | None = None

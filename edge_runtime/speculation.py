@@ -4,9 +4,10 @@ import asyncio
 import time
 from collections import deque
 
-from edge_runtime.drafting import Drafter, Timing
+from edge_runtime.drafting import Drafter
 from edge_runtime.drafting.hints import HintDrafter
 from edge_runtime.drafting.rounds import RoundDrafter
+from edge_runtime.drafting.timing import Timing
 from edge_runtime.drafting.tree import Tree
 from edge_runtime.exchange import Exchange
 from edge_runtime.link import Link

@@ -30,7 +30,7 @@ class Transcript:
             self.token_ids.append(token)
             self._texts.append("" if token in self._ends else self._output.push(token))
             self.stopped = token in self._ends or self._output.stopped
-            pieces.append(Piece(self._texts[-1], token, origin))
+            pieces.append(Piece(text=self._texts[-1], token_id=token, origin=origin))
         stats.tokens = len(self.token_ids)
         if self._first is None:
             self._first, stats.first_token_s = (now, stats.tokens), now - self._started
@@ -43,6 +43,12 @@ class Transcript:
     def last_piece(self, scheme: str, seed: int) -> Piece:
         rest = self._output.flush()
         text, stopped = "".join(self._texts) + rest, self.stopped or self._output.stopped
-        return Piece(
-            rest, result=Result(text, self.token_ids, "stop" if stopped else "length", scheme, seed, self._stats)
+        result = Result(
+            text=text,
+            token_ids=self.token_ids,
+            finish_reason="stop" if stopped else "length",
+            scheme=scheme,
+            seed=seed,
+            stats=self._stats,
         )
+        return Piece(text=rest, result=result)

@@ -36,7 +36,7 @@ def build(model: str, destination: Path, precision: str | None, exporter: str, p
                 if not traced.has_optimum():
                     raise UnsupportedError(f"{error}; to export it with optimum, {traced.INSTALL}") from None
         if precision not in (None, "fp32"):
-            raise InputError(f"optimum's graphs are bundled in fp32, not {precision}: drop --precision")
+            raise InputError(f"optimum's graphs are fp32 and for the CPU, not {precision}: drop --precision, or CUDA")
         return export.traced()
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):

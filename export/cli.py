@@ -31,7 +31,7 @@ def main(model: str, output: Path | None, precision: str | None, exporter: str) 
       sqs-export gpt2
       sqs-export HuggingFaceTB/SmolLM2-135M-Instruct -o draft --precision fp32
     """
-    from export.store import export
+    from export.progress import export
 
     output = output or Path("models", Path(model).expanduser().absolute().name)
     bundle = export(model, output, precision, exporter)

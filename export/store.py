@@ -39,31 +39,9 @@ def obtain(model: str, precision: str | None = None, provider: str = "auto", *, 
             raise ModelError(f"{model} has neither a bundle's {MANIFEST} nor a checkpoint's config.json")
         name = f"{folder.resolve().name}-{stamp(folder)}"
     cached = cache_folder() / f"bundles-{FORMAT}" / f"{re.sub(r'[^A-Za-z0-9._-]', '--', name)}-{precision or 'int8'}"
-    return Bundle(cached) if is_bundle(cached) else export(model, cached, precision, "auto" if traced else "tuned")
+    # With no precision named, a model that only optimum can export is cached here too, in fp32.
+    if is_bundle(cached) and precision in (None, (bundle := Bundle(cached)).manifest.precision):
+        return bundle
+    from export.progress import export
 
-
-def export(model: str, destination: Path, precision: str | None, exporter: str) -> Bundle:
-    """Export with a progress bar on a terminal, and a few lines elsewhere."""
-    from rich.console import Console
-    from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
-
-    from export.build import build
-    from sqs_core.terminal import note, printable
-
-    console = Console(stderr=True)
-    columns = TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn()
-    bar = Progress(*columns, console=console, transient=True)
-    task = bar.add_task("")
-
-    def show(doing: str, done: int, total: int) -> None:
-        if console.is_terminal:
-            bar.start()  # Not sooner: the hub draws its own bars while it downloads.
-            bar.update(task, description=printable(f"Exporting {model}: {doing}"), completed=done, total=total)
-        elif done % max(1, total // 4) == 0:
-            note(f"Exporting {model}: {doing}")
-
-    try:
-        return build(model, destination, precision, exporter, show)
-    finally:
-        if console.is_terminal:
-            bar.stop()
+    return export(model, cached, precision, "auto" if traced else "tuned")

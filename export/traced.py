@@ -38,7 +38,8 @@ def trace(checkpoint: Path, scratch: Path) -> Path:
     command = [sys.executable, "-m", "optimum.exporters.onnx", *arguments]
     done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
     if done.returncode or not (scratch / "model.onnx").is_file():
-        raise UnsupportedError(f"optimum could not export it: {done.stderr.strip().splitlines()[-1:][0][:300]}")
+        cause = done.stderr.strip().rpartition("\n")[2][:300] or f"it ended with status {done.returncode}"
+        raise UnsupportedError(f"optimum could not export it: {cause}")
     return scratch / "model.onnx"
 
 

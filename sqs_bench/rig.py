@@ -11,7 +11,7 @@ from typing import Any
 
 from edge_runtime.client import AsyncClient
 from edge_runtime.cloud import parse_url
-from edge_runtime.drafting import Timing
+from edge_runtime.drafting.timing import Timing
 from edge_runtime.results import Piece
 from export.store import obtain
 from sqs_bench import machine
@@ -21,6 +21,7 @@ from sqs_bench.prompts import Prompt
 from sqs_bench.verifier import running_verifier
 from sqs_core.errors import InputError
 from sqs_core.terminal import note
+from sqs_core.wire.info import Info
 
 Run = dict[str, Any]  # What `Rig.run` measured. It goes into the JSON as it is.
 
@@ -37,12 +38,15 @@ class _Edge(AsyncClient):
     async def warm_up(self) -> None:
         await self.generate([0] * 4, scheme="c-sqs", max_tokens=4, ignore_eos=True)
 
-    async def rendered(self, prompt: Prompt) -> str:
+    @property
+    def info(self) -> Info:
+        return self._pairings[False].info
+
+    async def rendered(self, prompt: Prompt) -> tuple[list[int], str]:
         """The prompt as the target sees it, for a peer that applies no chat template."""
         prompter = self._pairings[False].prompter
-        return str(
-            prompter.tokenizer.decode(await prompter.tokens(prompt.text, prompt.raw, {}), skip_special_tokens=False)
-        )
+        tokens = await prompter.tokens(prompt.text, prompt.raw, {})
+        return tokens, str(prompter.tokenizer.decode(tokens, skip_special_tokens=False))
 
     async def settle(self, keep_caches: bool) -> Timing:
         """Wait for the last request's socket to close, and start the next as a new edge would."""
@@ -107,7 +111,7 @@ async def assemble(pair: Pair, links: Sequence[str], *, warm: bool = False) -> A
     split = max(1, len(cores) // 2)
     edge_cores, cloud_cores = cores[:split], cores[split:] or cores
     async with AsyncExitStack() as stack:
-        flags = (*pair.verifier_flags, *(() if warm else ("--keep-caches=0",)))
+        flags = (*(() if warm else ("--keep-caches=0",)), *pair.verifier_flags)  # Those may end with vLLM's.
         url = parse_url(
             pair.cloud or await stack.enter_async_context(running_verifier(pair.target, flags, cloud_cores))
         )
@@ -122,7 +126,7 @@ async def assemble(pair: Pair, links: Sequence[str], *, warm: bool = False) -> A
             edge = edges[direct] = _Edge(draft.folder, address, threads=len(edge_cores))
             stack.push_async_callback(edge.close)
             await edge.warm_up()
-        info = edge._pairings[False].info
+        info = edge.info
         placing = f"{len(edge_cores)} for the edge" + f" and {len(cloud_cores)} for the verifier" * (not pair.cloud)
         facts = {
             "draft": f"{draft.manifest.source} in {draft.manifest.precision}",

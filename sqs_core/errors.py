@@ -15,3 +15,8 @@ class ModelError(SqsError):
 
 class LinkError(SqsError):
     """The verifier is out of reach, or the connection to it broke."""
+
+
+def check_range(name: str, value: float, low: float, high: float) -> None:
+    if not low <= value <= high:  # NaN fails too.
+        raise InputError(f"{name} must be from {low} to {high}, not {value}")

@@ -61,8 +61,9 @@ def gumbel(key: int, ids: Ids) -> NDArray[np.float64]:
     return np.asarray(-np.log(-np.log(((z >> np.uint64(12)).view(np.int64) + 0.5) / 2**52)))
 
 
-def draw(weights: Floats, key: int) -> int:
-    """Draw an id in proportion to its weight: the argmax of ln weight + Gumbel noise."""
+def draw(weights: Floats, key: int, ids: Ids | None = None) -> int:
+    """Draw an id in proportion to its weight: the argmax of ln weight + Gumbel noise. `ids` default to the indices."""
     # The noise lies within (−3.7, 36.8), so a weight this far below the largest cannot win.
-    ids = np.flatnonzero(weights > weights.max() * 1e-18)
-    return int(ids[(np.log(weights[ids], dtype=np.float64) + gumbel(key, ids)).argmax()])
+    live = np.flatnonzero(weights > weights.max() * 1e-18)
+    ids = live if ids is None else ids[live]
+    return int(ids[(np.log(weights[live], dtype=np.float64) + gumbel(key, ids)).argmax()])

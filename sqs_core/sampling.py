@@ -8,18 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sqs_core.errors import InputError, ModelError
+from sqs_core.errors import ModelError, check_range
 
 Floats = NDArray[np.floating[Any]]
 Ids = NDArray[np.intp]
 
 MAX_BIASES = 1024
 NOT_FINITE = "the model gave NaN or infinite logits: its weights are damaged, or its precision is too low"
-
-
-def check_range(name: str, value: float, low: float, high: float) -> None:
-    if not low <= value <= high:  # NaN fails too.
-        raise InputError(f"{name} must be from {low} to {high}, not {value}")
 
 
 @dataclass(frozen=True)
@@ -53,6 +48,14 @@ class Sampling:
     @property
     def uses_history(self) -> bool:
         return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
+
+    def beyond(self, max_top_k: int) -> str:
+        """Why a verifier that sees only its `max_top_k` largest logits (0: all) cannot honour this, or else ""."""
+        if max_top_k and (self.uses_history or self.logit_bias):
+            return f"this verifier sees only the top {max_top_k} tokens, so it cannot apply a penalty or a bias exactly"
+        if max_top_k and self.temperature and not 0 < self.top_k <= max_top_k:
+            return f"this verifier sees only the top {max_top_k} tokens, so top_k must be from 1 to {max_top_k}"
+        return ""
 
 
 def penalise(logits: Floats, sampling: Sampling, history: Sequence[int], prompt_length: int) -> Floats:

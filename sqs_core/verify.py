@@ -1,6 +1,7 @@
 """The target's decisions: which drafted tokens stand, and which token follows them."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from sqs_core import noise
 from sqs_core.lattice import Lattice, Proposal
 from sqs_core.noise import Purpose
-from sqs_core.sampling import Floats, Sampling, distribution, penalise
+from sqs_core.sampling import Floats, Ids, Sampling, distribution, penalise
 
 
 class Rows(Protocol):
@@ -74,6 +75,47 @@ class LogitRows:
             logits = penalise(self._logits[row].astype(np.float64), self._sampling, history, self._prompt_length)
             self._latest = row, distribution(logits, self._sampling)
         return self._latest[1]
+
+
+@dataclass(frozen=True)
+class Top:
+    """The largest logits of one row, by rising id. None that is left out is larger than any that is here."""
+
+    ids: Ids
+    logits: Floats
+
+    @classmethod
+    def of(cls, ids: Sequence[int], logits: Sequence[float], vocabulary: int) -> "Top":
+        every = np.array(ids, np.intp)
+        order = np.argsort(every)[: np.count_nonzero(every < vocabulary)]
+        return cls(every[order], np.array(logits, np.float64)[order])
+
+    def settles(self, top_k: int) -> bool:
+        """Whether all that top-k keeps is here. It keeps every tie with the k-th, so a smaller logit must follow."""
+        ranked = np.sort(self.logits)
+        return len(ranked) > top_k and not (ranked[0] == ranked[-top_k] > -np.inf)
+
+
+class TopRows:
+    """`Rows` for an engine that gives only the largest logits. They equal `LogitRows` if each settles top-k."""
+
+    def __init__(self, tops: Sequence[Top], sampling: Sampling) -> None:
+        self._tops, self._sampling = tops, sampling
+
+    def __len__(self) -> int:
+        return len(self._tops)
+
+    def probability(self, row: int, token: int) -> float:
+        top = self._tops[row]
+        return float(distribution(top.logits, self._sampling)[top.ids == token].sum())
+
+    def draw(self, row: int, key: int, minus: Lattice | None = None) -> int:
+        top = self._tops[row]
+        p = distribution(top.logits, self._sampling)
+        rest = p
+        if minus is not None:
+            rest = np.maximum(p - (top.ids[:, None] == minus.ids) @ np.array(minus.counts) / minus.resolution, 0)
+        return noise.draw(rest if rest.any() else p, key, top.ids)
 
 
 def residual(p: Floats, q_hat: Lattice) -> Floats:

@@ -1,3 +1,4 @@
+import os
 import signal
 from types import SimpleNamespace
 
@@ -21,6 +22,7 @@ def _own_environment(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         for name in ("SQS_CLOUD", "SQS_DRAFT", "SQS_API_KEY", "SQS_SERVE_KEY", "NO_COLOR"):
             patch.delenv(name, raising=False)
+        patch.setenv("no_proxy", ",".join(["127.0.0.1", "localhost", os.environ.get("no_proxy", "")]))
         patch.setenv("SQS_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
 

@@ -31,8 +31,12 @@ class Backend(Protocol):
     max_requests: int  # In one pass.
     chunk: int  # Rows of prefill in one pass.
 
-    def free_bytes(self) -> int:
-        """The memory left for caches once the model is loaded."""
+    @property
+    def available(self) -> bool:
+        """False while an engine restarts. New requests are then sent elsewhere."""
+
+    def cache_budget(self) -> int:
+        """The bytes that all caches may take, unless the operator says otherwise."""
 
     def cache_bytes(self, length: int) -> int:
         """What a cache takes once it has held `length` tokens."""

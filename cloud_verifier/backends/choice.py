@@ -1,5 +1,6 @@
 """Loads the backend that the flags ask for, or the fastest that can serve the model."""
 
+import os
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -9,6 +10,7 @@ from cloud_verifier.backends import Backend
 from sqs_core.errors import InputError, ModelError
 from sqs_core.model.bundle import is_bundle
 
+_VLLM_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _INSTALL = 'install it with `pip install ".[cloud]"` in the sqs-sd checkout'
 
 
@@ -22,6 +24,8 @@ class Target:
     context: int | None = None
     max_batch: int | None = None
     trust_remote_code: bool = False
+    engine_options: tuple[str, ...] = ()
+    engine_timeout: float = 60
 
     @property
     def placement(self) -> dict[str, Any]:
@@ -34,6 +38,10 @@ def load(target: Target) -> Backend:
     bundled = is_bundle(Path(target.model).expanduser())
     if bundled and target.backend not in ("auto", "onnx"):
         raise InputError(f"{target.model} is a bundle, which only --backend onnx can serve")
+    if target.backend == "vllm":
+        return _vllm(target)
+    if target.engine_options:
+        raise InputError(f"unexpected {target.engine_options[0]!r}: only --backend vllm takes options after --")
     if target.backend == "onnx" or bundled:
         return _onnx(target)
     if target.backend == "auto" and _suits_onnx(target):
@@ -77,3 +85,19 @@ def _torch(target: Target) -> Backend:
     return TorchBackend(
         target.model, precision=target.precision, trust_remote_code=target.trust_remote_code, **target.placement
     )
+
+
+def _vllm(target: Target) -> Backend:
+    from cloud_verifier.backends.vllm import VllmBackend
+
+    if target.device:
+        raise InputError("vLLM takes no --device: choose its GPUs with CUDA_VISIBLE_DEVICES")
+    if target.precision not in (None, *_VLLM_DTYPES):
+        raise InputError(f"for {target.precision} on vLLM, name a quantised checkpoint, or pass `-- --quantization`")
+    options = [f"--dtype={_VLLM_DTYPES[target.precision]}"] if target.precision else []
+    options += [f"--max-model-len={target.context}"] if target.context else []
+    options += ["--trust-remote-code"] if target.trust_remote_code else []
+    options += target.engine_options
+    if target.threads:  # The engine's process inherits these.
+        os.environ.update(OMP_NUM_THREADS=str(target.threads), VLLM_CPU_OMP_THREADS_BIND="nobind")
+    return VllmBackend(target.model, options, max_batch=target.max_batch, timeout_s=target.engine_timeout)

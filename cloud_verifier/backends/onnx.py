@@ -13,10 +13,12 @@ from sqs_core.verify import LogitRows, Rows
 from sqs_core.wire.info import Info
 
 _SLOTS = 8
-_CUDA_CACHE_BYTES = 2**32  # ONNX Runtime does not say what a GPU has free.
+_CUDA_CACHE_BYTES = 2**31  # ONNX Runtime does not say what a GPU has free.
 
 
 class OnnxBackend:
+    available = True
+
     def __init__(
         self,
         bundle: Bundle,
@@ -45,8 +47,8 @@ class OnnxBackend:
             vocabulary=manifest.vocabulary,
         )
 
-    def free_bytes(self) -> int:
-        return _CUDA_CACHE_BYTES if self._lone.provider.short_name == "cuda" else free_memory()
+    def cache_budget(self) -> int:
+        return _CUDA_CACHE_BYTES if self._lone.provider.short_name == "cuda" else free_memory() // 2
 
     def cache_bytes(self, length: int) -> int:
         return self._lone.cache_bytes(length)

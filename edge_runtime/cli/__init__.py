@@ -10,6 +10,5 @@ from sqs_core.terminal import Group
 
 
 @click.group(cls=Group, name="sqs-edge", commands=[generate, chat, serve, doctor])
-@click.version_option(package_name="sqs-sd")
 def main() -> None:
     """Draft on this machine, and get the cloud model's exact output sooner."""

@@ -63,8 +63,9 @@ class _Conversation:
         self.turns: list[dict[str, str]] = []
         self._client, self._show_drafts = client, show_drafts
         self._system = [{"role": "system", "content": system}] if system else []
-        # One sparsifier serves every turn, which carries β on.
-        self._options: dict[str, Any] = flags | {"sparsifier": sparsifier(Options.given(flags))}
+        self._options: dict[str, Any] = dict(flags)
+        if flags["scheme"] != "auto":  # One sparsifier serves every turn, which carries β on.
+            self._options["sparsifier"] = sparsifier(Options.given(flags))
         self._context = client.room([0], **self._options) + 1  # This also reaches the cloud before anything is typed.
 
     def answer(self, line: str) -> None:

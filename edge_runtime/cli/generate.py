@@ -62,10 +62,11 @@ def generate(
                 pieces.append(piece)
                 if not as_json:
                     screen.show(piece)
-        except SqsError as error:
+        except (SqsError, KeyboardInterrupt) as error:
             if as_json and pieces:  # The text so far is not lost.
-                so_far = {"text": "".join(p.text for p in pieces), "token_ids": [p.token_id for p in pieces]}
-                click.echo(json.dumps({**so_far, "error": str(error)}))
+                ids = [piece.token_id for piece in pieces if piece.token_id is not None]
+                so_far = {"text": "".join(piece.text for piece in pieces), "token_ids": ids}
+                click.echo(json.dumps({**so_far, "error": str(error) or "interrupted"}))
             raise
         finally:
             screen.end()

@@ -1,45 +1,8 @@
 """What the edge proposes. Nothing here has a socket, a thread or a clock: the caller passes the time."""
 
-from dataclasses import dataclass
 from typing import Protocol
 
 from sqs_core.wire import messages as m
-
-FRAME_OVERHEAD = 58  # Bytes of WebSocket, TCP and IP headers on each uplink frame.
-DRAFT_ROW = 0.14  # What each further row adds to a step on a CPU, as a share of the step.
-
-
-@dataclass
-class Timing:
-    """Seconds, kept current by the caller. The defaults stand in when no clock may be consulted."""
-
-    step: float = 0.016  # Of the draft.
-    round_trip: float = 0.03
-    byte: float = 0.0  # Of the uplink.
-    target_pass: float = 0.14
-    row: float = 0.018  # Added to a pass.
-
-
-class Stopwatch:
-    """Times draft steps from the moments that the caller passes in: a `think`, and the `poll` after it."""
-
-    def __init__(self, timing: Timing) -> None:
-        self._timing = timing
-        self._started: float | None = None
-        self._steps = 1.0
-
-    def start(self, now: float, backlog: int) -> None:
-        """A draft that is too slow is always behind, so a step that runs `backlog` rows to catch up counts too."""
-        self._started, self._steps = now, 1 + DRAFT_ROW * max(0, backlog - 1)
-
-    def stop(self, now: float) -> bool:
-        """Return whether a step was timed."""
-        if self._started is None:
-            return False
-        seconds, self._started = (now - self._started) / self._steps, None
-        self._timing.step += 0.3 * (seconds - self._timing.step)
-        self._timing.step = min(self._timing.step, 2 * seconds)  # One quick step shows that a stall is over.
-        return True
 
 
 class Drafter(Protocol):

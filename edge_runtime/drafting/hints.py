@@ -2,11 +2,11 @@
 
 from itertools import islice
 
-from edge_runtime.drafting import FRAME_OVERHEAD, Stopwatch, Timing
 from edge_runtime.drafting.guess import guess
 from edge_runtime.drafting.lookup import LONGEST_MATCH, Lookup
 from edge_runtime.drafting.pace import Pace
 from edge_runtime.drafting.rest import Rest
+from edge_runtime.drafting.timing import FRAME_OVERHEAD, Stopwatch, Timing
 from edge_runtime.drafting.tree import Node, Tree
 from sqs_core.noise import position_key
 from sqs_core.wire import messages as m

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from edge_runtime.drafting import Timing
+from edge_runtime.drafting.timing import Timing
 from sqs_core.lattice import Lattice
 from sqs_core.sampling import Floats
 

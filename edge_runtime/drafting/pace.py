@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from edge_runtime.drafting import FRAME_OVERHEAD, Timing
+from edge_runtime.drafting.timing import FRAME_OVERHEAD, Timing
 from sqs_core.wire.messages import MAX_HELD_MS, Tokens
 
 _LEAST_GAP = 0.005  # Each frame costs the verifier a little time too.

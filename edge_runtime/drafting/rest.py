@@ -1,6 +1,6 @@
 """Decides when hints are not worth the power that the draft burns, and says why."""
 
-from edge_runtime.drafting import Timing
+from edge_runtime.drafting.timing import Timing
 
 _TRIAL = 8  # Passes with no hit before a draft that is plainly of no use rests.
 _LONG_TRIAL = 48  # The same for any other.

@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from edge_runtime import defaults
-from edge_runtime.drafting import FRAME_OVERHEAD, Stopwatch, Timing, schemes
+from edge_runtime.drafting import schemes
 from edge_runtime.drafting.guess import guess
 from edge_runtime.drafting.length import Length, claims
+from edge_runtime.drafting.timing import FRAME_OVERHEAD, Stopwatch, Timing
 from edge_runtime.drafting.tree import Node, Tree
 from edge_runtime.options import Options
 from edge_runtime.results import Stats

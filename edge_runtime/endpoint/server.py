@@ -16,9 +16,11 @@ from edge_runtime.endpoint import requests
 from edge_runtime.endpoint.replies import Json, Reply, failure
 from edge_runtime.results import Piece
 from sqs_core.errors import InputError, SqsError
-from sqs_core.web.access import Keys, RefusedError, refuse_foreign
+from sqs_core.web.access import RefusedError, refuse_foreign
+from sqs_core.web.keys import Keys
 
 _MAX_BODY = 2**23
+_ALLOW = ": see --allow-host and --allow-origin"
 _MAX_REQUESTS = 64  # At once. Each holds a KV cache of the draft.
 
 
@@ -46,7 +48,7 @@ class Endpoint:
     @web.middleware
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
-            refuse_foreign(request.headers, self._access.hosts, self._access.origins)
+            refuse_foreign(request.headers, self._access.hosts, self._access.origins, _ALLOW)
             if request.method == "OPTIONS":  # A browser's preflight carries no key.
                 wanted = request.headers.get("Access-Control-Request-Headers", "")
                 return web.Response(status=204, headers={"Access-Control-Allow-Headers": wanted})

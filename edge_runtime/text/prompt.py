@@ -1,12 +1,14 @@
 """Turns a prompt or a chat into the target's tokens."""
 
 import json
+import os
 import re
 import secrets
 import subprocess
 import sys
+import threading
 from collections.abc import Mapping, Sequence
-from functools import partial
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,7 @@ Prompt = str | Sequence[Message] | Sequence[int]
 
 MAX_CHARACTERS = 2**21
 _RENDER_SECONDS = 5
+_RENDERERS = threading.Semaphore(os.cpu_count() or 1)  # More at once would run each other out of time.
 _SPEAKERS = {"system": "", "user": "User: ", "assistant": "Assistant: "}
 
 
@@ -42,7 +45,7 @@ class Prompter:
                 tokens = await self._chat([{"role": "user", "content": prompt}], template_options)
         elif len(prompt) == 0:
             raise InputError("the prompt has no messages or tokens")
-        elif len(ids := [token for token in prompt if isinstance(token, int)]) == len(prompt):
+        elif len(ids := [int(token) for token in prompt if isinstance(token, Integral)]) == len(prompt):
             tokens = ids
         else:
             tokens = await self._chat([_checked(message) for message in prompt], template_options)
@@ -132,10 +135,13 @@ async def _render(template: str, variables: Mapping[str, Any]) -> str:
         raise InputError(f"template options must be JSON values: {error}") from None
     # Not asyncio's subprocesses, which the event loop of a notebook on Windows does not have.
     command = [sys.executable, str(Path(__file__).with_name("sandbox.py"))]
+
+    def run() -> "subprocess.CompletedProcess[bytes]":
+        with _RENDERERS:
+            return subprocess.run(command, input=task, capture_output=True, timeout=_RENDER_SECONDS, check=False)
+
     try:
-        done = await in_background(
-            partial(subprocess.run, command, input=task, capture_output=True, timeout=_RENDER_SECONDS)
-        )
+        done = await in_background(run)
         answer = json.loads(done.stdout) if done.returncode == 0 else {"error": "it crashed the renderer"}
     except subprocess.TimeoutExpired:
         answer = {"error": f"it took over {_RENDER_SECONDS} s"}

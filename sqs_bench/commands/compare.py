@@ -25,6 +25,7 @@ from sqs_core.errors import InputError
     callback=common.words,
     help="Also run llama.cpp's llama-speculative-simple, given with its models and draft settings.",
 )
+@click.option("--vllm", metavar="URL", help="Also time the plain streaming of this `vllm serve`, with the same target.")
 @common.output_flags
 def compare(quick: bool, **flags: Any) -> None:
     """Time schemes on links, beside the cloud streaming alone, and say which to use.
@@ -57,5 +58,6 @@ def compare(quick: bool, **flags: Any) -> None:
         options,
         modelled_tokens,
         flags["llama_speculative"],
+        flags["vllm"],
     )
     common.conduct({**flags, "quick": quick}, asdict(plan), plan.run)

@@ -16,7 +16,7 @@ from sqs_bench.commands.common import COUNT, Several
 @click.option("--clients", type=Several(COUNT), default="1,8", show_default=True, help="Numbers of edges at once.")
 @click.option("--schemes", type=Several(str), default="auto,c-sqs", show_default=True, help="Beside cloud.")
 @click.option("--requests", type=COUNT, default=1, show_default=True, metavar="N", help="For each edge, in a round.")
-@click.option("--rounds", type=COUNT, metavar="N", help="How often to repeat everything. [default: 2]")
+@click.option("--repeats", type=COUNT, metavar="N", help="How often to repeat everything. [default: 2]")
 @click.option("--seeded/--no-seeded", default=None, help="Also run with repeatable text. [default: unless --quick]")
 @common.output_flags
 def load(**flags: Any) -> None:
@@ -42,7 +42,7 @@ def load(**flags: Any) -> None:
         schemes,
         [False, True] if (not quick if flags["seeded"] is None else flags["seeded"]) else [False],
         flags["requests"],
-        flags["rounds"] or (1 if quick else 2),
+        flags["repeats"] or (1 if quick else 2),
         {
             "max_tokens": flags["max_tokens"] or (64 if quick else 128),
             "temperature": defaults.TEMPERATURE,

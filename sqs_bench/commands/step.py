@@ -18,7 +18,7 @@ _PATH = click.Path(exists=True, path_type=Path)
 @click.argument("model", default=pairs.REFERENCE[0])
 @click.option("--threads", type=COUNT, default=1, show_default=True, metavar="N")
 @click.option("--contexts", type=Several(COUNT), default="128,900", show_default=True, help="Tokens before the pass.")
-@click.option("--rounds", type=COUNT, metavar="N", help="How often to time everything. [default: 5]")
+@click.option("--repeats", type=COUNT, metavar="N", help="How often to time everything. [default: 5]")
 @click.option("--optimum", type=_PATH, metavar="DIR", help="The same model, exported by optimum.")
 @click.option("--llama-bench", type=_PATH, metavar="PROGRAM", help="llama.cpp's llama-bench. It needs --gguf.")
 @click.option("--gguf", type=_PATH, metavar="FILE", help="The same model, for llama.cpp.")
@@ -50,7 +50,7 @@ def step(model: str, threads: int, contexts: list[int], **flags: Any) -> None:
         engines["optimum"] = Optimum(flags["optimum"], threads)
     if flags["gguf"]:
         engines["llama.cpp"] = LlamaCpp(flags["llama_bench"], flags["gguf"], threads)
-    rounds = flags["rounds"] or (2 if flags["quick"] else 5)
-    plan = Step(bundle, decoder, engines, contexts, min(64, longest), threads, rounds)
+    repeats = flags["repeats"] or (2 if flags["quick"] else 5)
+    plan = Step(bundle, decoder, engines, contexts, min(64, longest), threads, repeats)
     peers = {name: flags[name] for name in ("optimum", "llama_bench", "gguf")}
     common.conduct(flags, {"weights": bundle.manifest.files["weights"].sha256, "threads": threads, **peers}, plan.run)

@@ -6,9 +6,9 @@ from functools import partial
 from statistics import median
 from typing import Any
 
-from edge_runtime.drafting import Timing
+from edge_runtime.drafting.timing import Timing
 from sqs_bench import machine
-from sqs_bench.experiments import llama_speculation
+from sqs_bench.experiments import peers
 from sqs_bench.journal import Journal, Record
 from sqs_bench.links import PRESETS
 from sqs_bench.prompts import Prompt
@@ -19,6 +19,7 @@ from sqs_bench.summary import FEWEST_PROMPTS, Runs, per, percentile, speed, wher
 
 BASELINE = "cloud"
 _WORTHWHILE = 1.05
+_USUAL_RTT_MS = PRESETS["4g"].rtt_ms
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Comparison:
     options: Mapping[str, Any]
     modelled_tokens: int
     llama_command: Sequence[str] = ()
+    vllm_url: str | None = None
 
     async def run(self, journal: Journal) -> Report:
         plan: dict[str, tuple[Prompt, str, dict[str, Any]]] = {}
@@ -38,37 +40,41 @@ class Comparison:
                 turn = (seed + place) % len(self.schemes)  # Each scheme goes first as often, so drift favours none.
                 for scheme in [*self.schemes[turn:], *self.schemes[:turn]]:
                     plan[f"prompt {seed + 1}, {link}, {scheme}"] = prompt, link, {"scheme": scheme, "seed": seed}
-        peers = [f"prompt {seed + 1}, llama.cpp" for seed in range(len(self.prompts)) if self.llama_command]
-        if any(name not in journal for name in [*plan, *peers]):
+        chosen = [name for name, given in ((peers.LLAMA_CPP, self.llama_command), (peers.VLLM, self.vllm_url)) if given]
+        others = {f"prompt {seed + 1}, {peer}": (peer, seed) for seed in range(len(self.prompts)) for peer in chosen}
+        if any(name not in journal for name in [*plan, *others]):
             cores = machine.cores()
             async with assemble(self.pair, self.links) as rig:
                 journal["facts"] = rig.facts
                 tasks = [
                     (name, partial(rig.run, p, link, **self.options, **own)) for name, (p, link, own) in plan.items()
                 ]
-                for seed, name in enumerate(peers):  # Each follows the other runs of its prompt.
-                    place = (seed + 1) * len(self.links) * len(self.schemes) + seed
-                    tasks.insert(place, (name, partial(self._llama, rig, cores, seed)))
+                for before, (name, (peer, seed)) in enumerate(others.items()):  # Each follows its prompt's runs.
+                    place = (seed + 1) * len(self.links) * len(self.schemes) + before
+                    tasks.insert(place, (name, partial(self._run_peer, rig, cores, peer, seed)))
                 await journal.complete(tasks)
-        return self._report([journal[name] for name in plan], [journal[name] for name in peers], journal["facts"])
+        theirs = {peer: [journal[name] for name, (who, _) in others.items() if who == peer] for peer in chosen}
+        return self._report([journal[name] for name in plan], theirs, journal["facts"])
 
-    async def _llama(self, rig: Rig, cores: Sequence[int], seed: int) -> Record:
-        prompt = await rig.client(self.links[0]).rendered(self.prompts[seed])
-        settings = self.options["max_tokens"], self.options["temperature"], seed
-        return llama_speculation.run(self.llama_command, cores, prompt, *settings)
+    async def _run_peer(self, rig: Rig, cores: Sequence[int], peer: str, seed: int) -> Record:
+        edge, settings = rig.client(self.links[0]), (self.options["max_tokens"], self.options["temperature"])
+        tokens, text = await edge.rendered(self.prompts[seed])
+        if peer == peers.VLLM:
+            return await peers.vllm(str(self.vllm_url).rstrip("/"), tokens, *settings, edge.info.max_top_k)
+        return peers.llama_cpp(self.llama_command, cores, text, *settings, seed)
 
-    def _beside_llama(self, runs: Runs, peers: Runs) -> Section:
+    def _beside(self, runs: Runs, peer: str, theirs: Runs) -> Section:
         table = [
             {
                 "link": link,
-                **{scheme: f"{speed(where(runs, link=link, scheme=scheme), peers):.2f}" for scheme in self.schemes},
+                **{scheme: f"{speed(where(runs, link=link, scheme=scheme), theirs):.2f}" for scheme in self.schemes},
             }
             for link in self.links
         ]
-        title = f"× llama.cpp's own speculation, which ran at {speed(peers):.1f} tokens/s"
-        return Section(title, "It has both models in one process, on all cores, with no network.", table)
+        what, how = peers.ABOUT[peer]
+        return Section(f"× {peer}'s {what}, which ran at {speed(theirs):.1f} tokens/s", how, table)
 
-    def _report(self, runs: Runs, peers: Runs, facts: Mapping[str, str]) -> Report:
+    def _report(self, runs: Runs, theirs: Mapping[str, Runs], facts: Mapping[str, str]) -> Report:
         rows = [summarise(runs, link, scheme) for link in self.links for scheme in self.schemes]
         method = (
             f"{len(self.prompts)} prompts of up to {self.options['max_tokens']} new tokens, at temperature "
@@ -90,11 +96,11 @@ class Comparison:
                 [_uplink_row(row) for row in rows],
             ),
             Section("Speed-up by kind of prompt", table=self._by_kind(runs)),
-            *([self._beside_llama(runs, peers)] if peers else []),
+            *(self._beside(runs, peer, each) for peer, each in theirs.items()),
             *([_modelled_section(modelled)] if modelled else []),
             Section("Answers", table=[_answer_row(run) for run in where(runs, link=self.links[0])], folded=True),
         ]
-        data = {"summary": rows, "modelled": modelled, "runs": runs, "llama_cpp": peers}
+        data = {"summary": rows, "modelled": modelled, "runs": runs, "peers": theirs}
         enough = len(self.prompts) >= FEWEST_PROMPTS
         verdict = advice(rows) if enough else f"Run {FEWEST_PROMPTS} or more prompts for advice."
         return Report("Does speculation pay here?", facts, sections, data, verdict)
@@ -120,7 +126,7 @@ class Comparison:
         accepted = sum(run["accepted"] for run in rounds)
         acceptance = accepted / (accepted + sum(run["resampled"] for run in rounds))
         step, row = (median(run["timing"][name] for run in rounds) for name in ("step", "row"))
-        timing = Timing(step, 0.053, 0, per(where(runs, scheme=BASELINE), "decode_s", "decoded"), row)
+        timing = Timing(step, _USUAL_RTT_MS / 1000, 0, per(where(runs, scheme=BASELINE), "decode_s", "decoded"), row)
         model = Model(acceptance, self.options["temperature"], timing, self.modelled_tokens)
         by_round_trip, by_draft_share = model.curves()
         return {"model": model, "by_round_trip_ms": by_round_trip, "by_draft_share": by_draft_share}
@@ -213,7 +219,12 @@ def _modelled_section(modelled: Mapping[str, Any]) -> Section:
     panels = [
         plots.Panel("Modelled: by round trip", "round trip, ms", gain, trips, log_x=True, level=1),
         plots.Panel(
-            "Modelled: by draft speed, at 53 ms", "draft step ÷ target pass", gain, shares, log_x=True, level=1
+            f"Modelled: by draft speed, at {_USUAL_RTT_MS:g} ms",
+            "draft step ÷ target pass",
+            gain,
+            shares,
+            log_x=True,
+            level=1,
         ),
     ]
     return Section("Modelled: where the gain falls under 5%", text, table, {"modelled": plots.lines(panels)})

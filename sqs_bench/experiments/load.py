@@ -31,7 +31,7 @@ class Load:
     schemes: Sequence[str]  # The baseline first.
     seeded: Sequence[bool]
     requests: int  # For each client.
-    rounds: int
+    repeats: int
     options: Mapping[str, Any]
 
     async def run(self, journal: Journal) -> Report:
@@ -42,7 +42,7 @@ class Load:
                 seeded,
                 scheme,
             )
-            for turn in range(self.rounds)
+            for turn in range(self.repeats)
             for seeded in self.seeded
             for clients in self.clients
             for scheme in self.schemes[:: -1 if turn % 2 else 1]
@@ -107,7 +107,7 @@ class Load:
         ]
         method = (
             f"Every edge runs the real draft, and all share the edge's cores. {self.requests} requests an edge, of "
-            f"{self.options['max_tokens']} tokens, in each of {self.rounds} rounds. Steady figures cover the time in "
+            f"{self.options['max_tokens']} tokens, in each of {self.repeats} runs. Steady figures cover the time in "
             "which every edge is receiving tokens. Overall figures include the prefill before it and the tail after."
         )
         sections = []

@@ -98,7 +98,7 @@ class Paper:
         """Score the texts that c-sqs wrote. They have the target's distribution, so they serve for every setting."""
         bundle, vocabulary = obtain(self.pair.draft), target.info.vocabulary
         draft = OnnxDraft(Decoder(bundle), vocabulary.size)
-        prompter = Prompter(pair(bundle.tokenizer(), vocabulary), vocabulary)
+        prompter = Prompter(pair(bundle.tokenizer(), bundle.manifest.vocabulary, vocabulary), vocabulary)
         everywhere, tested = [], []
         for run in runs:
             if (run["variant"], run["temperature"], run["link"]) == ("c-sqs", temperature, self.links[0]):

@@ -37,12 +37,12 @@ class Step:
     contexts: Sequence[int]
     prefill: int
     threads: int
-    rounds: int
+    repeats: int
 
     async def run(self, journal: Journal) -> Report:
         """Each round times everything once, so that a slow spell of the machine falls on all engines."""
         tasks = {}
-        for turn in range(1, self.rounds + 1):
+        for turn in range(1, self.repeats + 1):
             tasks[f"round {turn}, memory and SQS"] = self._beside
             for context in (*self.contexts, 0):
                 for name in self.engines:
@@ -92,7 +92,7 @@ class Step:
         sections = [
             Section(
                 "A pass, in ms",
-                f"Medians of {self.rounds} interleaved rounds. In brackets: times as long as {TUNED}.",
+                f"Medians of {self.repeats} interleaved runs. In brackets: times as long as {TUNED}.",
                 [self._pass_row(row) for row in passes],
                 {"passes": plots.lines([panel])},
             ),

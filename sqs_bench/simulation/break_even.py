@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from edge_runtime.drafting import Timing
+from edge_runtime.drafting.timing import Timing
 from edge_runtime.options import Options
 from sqs_bench.simulation.models import TableBackend, TableDraft, made_up_pair
 from sqs_bench.simulation.run import Simulation

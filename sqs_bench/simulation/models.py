@@ -41,12 +41,13 @@ class TableBackend:
     tokenizer_json = ""
     max_requests = 8
     chunk = 64
+    available = True
 
     def __init__(self, table: Table, vocabulary: Vocabulary, context: int = 2**16) -> None:
         self.info = Info("table", "fp64", "numpy", context, "0" * 16, vocabulary)
         self._table = table
 
-    def free_bytes(self) -> int:
+    def cache_budget(self) -> int:
         return 2**30
 
     def cache_bytes(self, length: int) -> int:

@@ -11,9 +11,10 @@ from cloud_verifier.batching import Batch, Batcher, Job, padded_rows
 from cloud_verifier.caches import Caches
 from cloud_verifier.costs import PassCosts
 from cloud_verifier.request import Request, read_open
-from edge_runtime.drafting import DRAFT_ROW, FRAME_OVERHEAD, Drafter, Timing
+from edge_runtime.drafting import Drafter
 from edge_runtime.drafting.hints import HintDrafter
 from edge_runtime.drafting.rounds import RoundDrafter
+from edge_runtime.drafting.timing import DRAFT_ROW, FRAME_OVERHEAD, Timing
 from edge_runtime.drafting.tree import Tree
 from edge_runtime.exchange import Exchange
 from edge_runtime.options import Options
@@ -55,7 +56,7 @@ class Simulation:
         self._exchange = Exchange(opening, self._outcome.stats)
         self._request = Request(read_open(self._exchange.open(), backend.info), backend.info, opening.mode)
         self._costs = PassCosts({1: timing.target_pass, 2: timing.target_pass + timing.row})
-        self._batcher = Batcher(backend, self._costs, Caches(backend, backend.free_bytes(), 0, backend.release))
+        self._batcher = Batcher(backend, self._costs, Caches(backend, backend.cache_budget(), 0, backend.release))
         self._batcher.add(Job(self._request))
         self._edge_busy = self._cloud_busy = False
         self._inbox: list[tuple[m.Ready | m.Verdict | m.Tokens, list[int], float]] = []

@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 
 from sqs_core.errors import ModelError
 from sqs_core.model.vocabulary import Vocabulary
+from sqs_core.records import from_known
 
 FORMAT = 1
 MANIFEST = "sqs-bundle.json"
@@ -28,7 +29,7 @@ class Reference:
 
     tokens: list[int]
     ids: list[list[int]]  # [rows][likeliest tokens]
-    logits: list[list[float]]  # The same shape, shifted so that each is a log-probability.
+    logprobs: list[list[float]]  # The same shape.
 
 
 @dataclass(frozen=True)
@@ -71,11 +72,11 @@ def read_manifest(folder: Path) -> Manifest:
         if version > FORMAT:
             raise ModelError(f"{folder} has bundle format {version}, and this sqs-sd reads {FORMAT}: upgrade sqs-sd")
         fields["vocabulary"] = Vocabulary.from_json(fields["vocabulary"])
-        fields["files"] = {role: File(**fields["files"][role]) for role in ("graph", "weights", "tokenizer")}
-        fields["reference"] = Reference(**fields["reference"])
+        fields["files"] = {role: from_known(File, fields["files"][role]) for role in ("graph", "weights", "tokenizer")}
+        fields["reference"] = from_known(Reference, fields["reference"])
         if any(Path(file.name).name != file.name for file in fields["files"].values()):
             raise ValueError("a file lies outside the bundle")
-        return Manifest(**fields)
+        return from_known(Manifest, fields)
     except FileNotFoundError:
         raise ModelError(f"{folder} is not a bundle, as it has no {MANIFEST}: make one with sqs-export") from None
     except (ValueError, KeyError, TypeError, AttributeError) as error:

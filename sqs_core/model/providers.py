@@ -1,6 +1,9 @@
 """Which of ONNX Runtime's execution providers runs a bundle. Left alone, it falls back to the CPU in silence."""
 
+import sys
+from contextlib import redirect_stdout
 from dataclasses import dataclass
+from functools import cache
 from importlib.metadata import distributions
 
 import onnxruntime as ort
@@ -56,4 +59,13 @@ def choose(wanted: str, manifest: Manifest) -> Provider:
     if name not in available or not (device or "0").isdecimal():
         mend = "install onnxruntime-gpu in its place" if name == "cuda" else f"it has {', '.join(available)}"
         raise InputError(f"this ONNX Runtime has no provider {wanted!r}: {clashing_wheels() or mend}")
+    if name == "cuda":
+        _load_cuda_libraries()
     return Provider(available[name], int(device or 0))
+
+
+@cache
+def _load_cuda_libraries() -> None:
+    """Find CUDA and cuDNN where pip has put them. It swaps standard output, so it must precede any streaming."""
+    with redirect_stdout(sys.stderr):
+        ort.preload_dlls()

@@ -1,7 +1,5 @@
 """Loads a bundle's graph into ONNX Runtime."""
 
-import contextlib
-import io
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -56,14 +54,7 @@ def open_session(
 
 
 def _start(model: onnx.ModelProto, options: ort.SessionOptions, provider: Provider) -> ort.InferenceSession:
-    settings = {}
-    # The library prints its complaints on standard output, which is for the model's text.
-    with contextlib.redirect_stdout(io.StringIO()) if provider != Provider() else contextlib.nullcontext():
-        if provider.short_name == "cuda":
-            settings["device_id"] = provider.device
-            ort.preload_dlls()  # It finds CUDA and cuDNN where pip has put them.
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return ort.InferenceSession(
-                model.SerializeToString(), options, [(provider.name, settings)], enable_fallback=0
-            )
+    settings = {"device_id": provider.device} if provider.short_name == "cuda" else {}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return ort.InferenceSession(model.SerializeToString(), options, [(provider.name, settings)], enable_fallback=0)

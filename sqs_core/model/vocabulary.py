@@ -9,6 +9,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from sqs_core.errors import ModelError
+from sqs_core.records import from_known
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,7 @@ class Vocabulary:
         return cls(
             size=int(fields["size"]),
             fingerprint=bytes.fromhex(fields["fingerprint"]).hex(),
-            added_tokens=tuple(AddedToken(**token) for token in fields["added_tokens"]),
+            added_tokens=tuple(from_known(AddedToken, token) for token in fields["added_tokens"]),
             special_tokens=dict(fields["special_tokens"] or {}),
             start_tokens=tuple(map(int, fields["start_tokens"])),
             end_tokens=tuple(map(int, fields["end_tokens"])),
@@ -63,15 +64,15 @@ def fingerprint(tokenizer: Tokenizer, skip: set[int]) -> str:
     return hashlib.sha256(listing.encode()).hexdigest()[:16]
 
 
-def pair(draft: Tokenizer, target: Vocabulary) -> Tokenizer:
+def pair(draft: Tokenizer, own: Vocabulary, target: Vocabulary) -> Tokenizer:
     """Return the draft's tokenizer with the target's added tokens. Their ordinary tokens must agree."""
-    ours = added_tokens(draft)
+    ours = own.added_tokens
+    if (own.fingerprint, ours) == (target.fingerprint, target.added_tokens):
+        return draft
     theirs = {token.id: token for token in target.added_tokens}
     beyond = {token.id for token in ours if token.id >= target.size}
     if fingerprint(draft, beyond | theirs.keys()) != target.fingerprint:
         raise ModelError("their vocabularies differ")
-    if ours == target.added_tokens:
-        return draft
 
     layout = json.loads(draft.to_str())
     layout["added_tokens"] = [asdict(token) for token in target.added_tokens]

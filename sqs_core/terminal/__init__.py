@@ -27,6 +27,10 @@ def note(message: str) -> None:
 class Command(click.Command):
     """A command that ends with one line, and no traceback, when the user can mend the failure."""
 
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        super().__init__(*arguments, **settings)
+        click.version_option(package_name="sqs-sd")(self)
+
     def main(self, args: Sequence[str] | None = None, *rest: Any, **options: Any) -> Any:
         for stream in (sys.stdout, sys.stderr):
             if isinstance(stream, io.TextIOWrapper):

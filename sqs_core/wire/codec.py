@@ -211,3 +211,9 @@ _FORMATS: dict[type, tuple[int, _Write, _Read]] = {
     m.Failure: (0x8F, Codec._write_failure, Codec._read_failure),
 }
 _READERS = {tag: read for tag, _, read in _FORMATS.values()}
+_TYPES = {bytes([tag]): kind for kind, (tag, _, _) in _FORMATS.items()}
+
+
+def type_of(frame: bytes) -> type | None:
+    """The message that a frame claims to be, without decoding it."""
+    return _TYPES.get(frame[:1])

@@ -18,6 +18,7 @@ class Info:
     context_length: int
     target: str  # 16 hex digits.
     vocabulary: Vocabulary
+    max_top_k: int = 0  # If not 0, the verifier sees only this many of a row's largest logits.
     protocol_versions: tuple[int, ...] = (VERSION,)
     limits: Mapping[str, float] = field(default_factory=dict)
 
@@ -34,6 +35,7 @@ class Info:
             context_length=int(fields["context_length"]),
             target=f"{int(fields['target'], 16) % 2**64:016x}",
             vocabulary=Vocabulary.from_json(fields["vocabulary"]),
+            max_top_k=int(fields.get("max_top_k", 0)),
             protocol_versions=tuple(map(int, fields["protocol_versions"])),
             limits=dict(fields["limits"]),
         )

@@ -1,17 +1,21 @@
 """Each command in miniature, with its figures worked out again from its own runs."""
 
+import asyncio
 import json
 import signal
 from statistics import median
 
 import pytest
+from aiohttp import web
 
 from parts.running import process, refused, run, succeeded, until
+from sqs_bench.experiments import peers
 from sqs_bench.experiments.compare import advice
 from sqs_bench.prompts import Prompt, read_prompts
 from sqs_bench.simulation.break_even import crossing
 from sqs_bench.summary import Estimate, estimate
-from sqs_core.errors import InputError
+from sqs_core.errors import InputError, LinkError
+from sqs_core.web.listening import listening
 
 SCRIPT = "<script>alert(1)</script>"
 
@@ -70,12 +74,29 @@ def test_compare(pair, flags, tmp_path):
     refused(run("sqs-bench", *arguments, "--temperature=1"), "other settings", "--fresh")
 
 
+def test_the_vllm_peer_counts_tokens_after_the_first_chunk_and_names_a_wrong_url(cloud):
+    async def stream(request):
+        assert (await request.json())["top_k"] == 7
+        chunks = [json.dumps({"choices": [{"token_ids": ids}]}) for ids in ([1], [2, 3], [4])]
+        return web.Response(text="".join(f"data: {chunk}\n\n" for chunk in (*chunks, "[DONE]")))
+
+    async def measure():
+        app = web.Application()
+        app.router.add_post("/v1/completions", stream)
+        async with listening(app, "127.0.0.1", 0) as url:
+            return await peers.vllm(url, [1], 4, 0.7, 7)
+
+    assert asyncio.run(measure())["decoded"] == 3
+    with pytest.raises(LinkError, match="vllm serve"):
+        asyncio.run(peers.vllm(cloud, [1], 4, 0.7, 7))
+
+
 def test_compare_against_a_running_verifier(cloud, flags, tmp_path):
     peer = "sh -c 'echo decoded 9 tokens in 0.5 seconds >&2'"
     succeeded(
         run("sqs-bench", "compare", "--quick", "--cloud", cloud, "--schemes=auto", "--llama-speculative", peer, *flags)
     )
-    assert results(tmp_path)[0]["llama_cpp"] == [{"decoded": 9, "decode_s": 0.5}] * 4
+    assert results(tmp_path)[0]["peers"]["llama.cpp"] == [{"decoded": 9, "decode_s": 0.5}] * 4
     assert {row["link"] for row in results(tmp_path)[0]["summary"]} == {"direct"}
 
 

@@ -37,8 +37,11 @@ def connect(url):
 
 def test_the_command_delays_by_its_preset_and_its_flags(echo):
     arguments = "link", "--to", echo, "--port=0", "--preset=far", "--rtt-ms=240"
-    with process("sqs-bench", *arguments, ready=r"on (http\S+)") as link, connect(link.url) as connection:
-        assert bounce(connection, b"handshake") >= 0.4 and bounce(connection, b"x") >= 0.24
+    with process("sqs-bench", *arguments, ready=r"on (http\S+)") as link:
+        started = time.monotonic()
+        with connect(link.url) as connection:
+            bounce(connection, b"handshake")
+            assert time.monotonic() - started >= 0.47 and bounce(connection, b"x") >= 0.24
 
 
 @pytest.mark.parametrize("rates", [(400, 1e6), (1e6, 400)])
@@ -54,8 +57,10 @@ def test_each_direction_has_its_rate_with_headers_charged(echo, rates):
 def test_jitter_keeps_the_order_a_stall_loses_nothing_and_a_cut_breaks(echo):
     with emulated(echo, Profile(20, 1e6, 1e6, jitter_ms=10)) as link, connect(link.url) as connection:
         bounce(connection, bytes(range(256)) * 200)
+        started = time.monotonic()
         link.stall(0.3)
-        assert bounce(connection, b"x") >= 0.25
+        bounce(connection, b"x")
+        assert time.monotonic() - started >= 0.29
         link.cut()
         assert connection.recv(1) == b""
 

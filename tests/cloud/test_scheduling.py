@@ -52,9 +52,9 @@ def test_under_a_tight_budget_caches_are_evicted_and_no_text_changes(pair, slow,
     budget, slow.delay = 2 * slow.cache_bytes(256), 0.002
     used = []
     with serving(slow, cache_bytes=budget) as url:
-        slow.fault = lambda batch: used.append(metric(url, "sqs_cache_bytes") + metric(url, "sqs_cache_parked_bytes"))
+        slow.fault = lambda batch: used.append(metric(url, "sqs_cache_bytes") + metric(url, "sqs_cache_kept_bytes"))
         assert answers(pair.draft, url, True, length=90) == answers(pair.draft, cloud, True, length=90)
-        assert metric(url, "sqs_cache_evictions") > 0 and 0 < max(used) <= budget
+        assert metric(url, "sqs_cache_evictions_total") > 0 and 0 < max(used) <= budget
 
 
 def test_a_budget_too_small_for_the_context_shortens_it(pair, slow):

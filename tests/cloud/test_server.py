@@ -71,8 +71,11 @@ def test_info_describes_the_target(cloud):
 
 
 def test_a_bad_frame_ends_only_its_own_request(pair, slow):
-    with serving(slow) as url, Client(pair.draft, url) as client:
-        bystander, hints = client.stream("Hi", max_tokens=100, ignore_eos=True), m.Hints(1, (m.Hint(0, 1, 1),))
+    with serving(slow, hint_frames_per_s=50) as url, Client(pair.draft, url) as client:
+        bystander, hints = (
+            client.stream("Hi", scheme="c-sqs", max_tokens=100, ignore_eos=True),
+            m.Hints(1, (m.Hint(0, 1, 1),)),
+        )
         next(bystander)
         for frames, code in [
             ([b""], Code.MALFORMED),

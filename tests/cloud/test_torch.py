@@ -93,7 +93,7 @@ def test_requests_in_company_get_the_logits_of_transformers(family, config, pack
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision_serves_and_says_so(pair, precision):
     with serving(TorchBackend(str(pair.source), precision=precision)) as url, Client(pair.draft, url) as client:
-        stats = client.generate("Hi", scheme="c-sqs", max_tokens=40, ignore_eos=True).stats
+        stats = client.generate("Hi", scheme="c-sqs", seed=1, max_tokens=40, ignore_eos=True).stats
     assert stats.precision == precision and stats.accepted > 10
 
 

@@ -235,3 +235,15 @@ def test_urls_that_cannot_be_used(typed):
 def test_a_wrong_url_fails_at_once(pair, cloud):
     with Client(pair.draft, f"{cloud}/elsewhere") as client, pytest.raises(LinkError, match="404"):
         client.generate("Hi")
+
+
+@pytest.mark.parametrize("option", [{"max_token": 3}, {"temperature": "hot"}, {"stop": 5}, {"logit_bias": {"x": 1}}])
+def test_a_mistaken_option_is_named(client, option):
+    with pytest.raises(InputError, match=next(iter(option))):
+        client.generate("Hi", **option)
+
+
+def test_numpy_ids_are_a_prompt_and_a_trace_implies_rounds(client):
+    records = []
+    result = client.generate(np.array([5, 6, 7]), max_tokens=8, ignore_eos=True, trace=records.append)
+    assert (result.stats.prompt_tokens, result.scheme) == (3, "c-sqs") and records

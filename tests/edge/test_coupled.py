@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from edge_runtime.drafting import Timing
+from edge_runtime.drafting.timing import Timing
 from parts.tables import FAST_DRAFT, converse, scripted
 from sqs_bench.simulation.models import TableDraft, made_up_pair
 from sqs_core.wire import messages as m

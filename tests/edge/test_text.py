@@ -127,9 +127,9 @@ def test_a_bad_prompt_is_refused(prompt, complaint):
 
 def test_the_targets_special_tokens_count():
     theirs = tiny.tokenizer(["<s>", "</s>", "<tool>", "<extra>"])
-    joined = pair(WORDS, vocabulary(theirs))
+    joined = pair(WORDS, vocabulary(), vocabulary(theirs))
     text = "a<extra></s><|end|>"
     assert joined.encode(text).ids == theirs.encode(text).ids
-    assert pair(theirs, vocabulary()).encode(text).ids == WORDS.encode(text).ids
+    assert pair(theirs, vocabulary(theirs), vocabulary()).encode(text).ids == WORDS.encode(text).ids
     with pytest.raises(ModelError):
-        pair(tiny.tokenizer(swap=("a", "b")), vocabulary())
+        pair(swapped := tiny.tokenizer(swap=("a", "b")), vocabulary(swapped), vocabulary())

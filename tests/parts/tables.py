@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from edge_runtime.drafting import Timing
+from edge_runtime.drafting.timing import Timing
 from edge_runtime.options import Options
 from sqs_bench.simulation.models import TableBackend, TableDraft
 from sqs_bench.simulation.run import Simulation

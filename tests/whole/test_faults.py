@@ -1,6 +1,7 @@
 """Links that break, and verifiers that stop."""
 
 import asyncio
+import gc
 import itertools
 import json
 import random
@@ -9,12 +10,14 @@ import socket
 import ssl
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import trustme
 
 from cloud_verifier.backends.onnx import OnnxBackend
-from edge_runtime import Client, InputError, LinkError, ProtocolError
+from edge_runtime import Client, InputError, LinkError, ModelError, ProtocolError
+from parts import tiny
 from parts.running import (
     Gated,
     background,
@@ -28,7 +31,9 @@ from parts.running import (
     serving,
     until,
 )
+from parts.tables import scripted
 from sqs_bench.links import Profile
+from sqs_bench.simulation.models import TableBackend
 from sqs_core.model.decoder import Decoder
 
 SCHEMES = ["qs", "k-sqs", "c-sqs", "coupled", "auto", "cloud"]
@@ -79,6 +84,8 @@ def test_a_cut_during_a_slow_draft_step_loses_no_round(pair, cloud, monkeypatch)
 
 
 def test_closing_a_client_ends_its_open_streams_quietly(pair, slow, caplog):
+    gc.collect()  # What earlier tests left behind may log as it goes.
+    caplog.clear()
     with serving(slow) as url:
         with Client(pair.draft, url) as client:
             next(stream := client.stream("Hi", **LONG))
@@ -89,22 +96,23 @@ def test_closing_a_client_ends_its_open_streams_quietly(pair, slow, caplog):
 
 
 def test_a_long_stall_is_noticed_and_resumed(pair, slow):
-    options = {**LONG, "max_tokens": 60}
+    options = {**LONG, "max_tokens": 60, "scheme": "cloud"}
     with serving(slow) as url, emulated(url) as link, Client(pair.draft, link.url, patience=3) as client:
-        expected, stream = client.generate("Hi", **options), client.stream("Hi", **options)
-        next(stream)
-        link.stall(2)
-        result = list(stream)[-1].result
+        expected, stalls = client.generate("Hi", **options), [2.5]
+        slow.passes.clear()
+        slow.fault = lambda _: len(slow.passes) > 5 and stalls and link.stall(stalls.pop())
+        result = client.generate("Hi", **options)
     assert result.token_ids == expected.token_ids and result.stats.reconnects > 0
 
 
 def test_kill_9_and_a_restart_change_no_seeded_text(pair):
-    with cloud_process(pair.int8.folder) as first, emulated(first.url, Profile(4, 1e6, 1e6)) as link:
+    with cloud_process(pair.int8.folder) as first, emulated(first.url, Profile(4, 1e6, 100)) as link:
         with Client(pair.draft, first.url, threads=1) as direct:
             expected = [direct.generate("Hi", scheme=scheme, **LONG).token_ids for scheme in SCHEMES]
         with Client(pair.draft, link.url, threads=1, patience=120) as client:
             streams = [client.stream("Hi", scheme=scheme, **LONG) for scheme in SCHEMES]
-            assert all(next(stream).token_id is not None for stream in streams)
+            with ThreadPoolExecutor(len(streams)) as pool:
+                assert all(piece.token_id is not None for piece in pool.map(next, streams))
             first.kill()
             first.wait()
             with cloud_process(pair.int8.folder, "--port", port_of(first.url)):
@@ -129,8 +137,8 @@ def test_another_target_refuses_to_resume(pair, slow):
 
 
 def test_a_pass_that_outlasts_three_heartbeats_keeps_the_link(pair, slow):
-    with serving(slow, heartbeat_s=0.6) as url, Client(pair.draft, url, patience=3.6) as client:
-        slow.delay = 2
+    with serving(slow, heartbeat_s=1.6) as url, Client(pair.draft, url, patience=9.6) as client:
+        slow.delay = 5
         assert client.generate("Hi", scheme="cloud", max_tokens=1).stats.reconnects == 0
 
 
@@ -139,7 +147,7 @@ def test_an_edge_that_vanishes_frees_its_cache(pair, slow):
         next(stream := client.stream("Hi", scheme="c-sqs", **LONG))
         link.stall(600)
         until(lambda: metric(url, "sqs_active_requests") == 0)
-        assert metric(url, "sqs_cache_bytes") == metric(url, "sqs_cache_parked_bytes") == 0
+        assert metric(url, "sqs_cache_bytes") == metric(url, "sqs_cache_kept_bytes") == 0
         stream.close()
 
 
@@ -179,6 +187,45 @@ def test_with_no_cloud_at_all_only_the_fallback_answers(pair):
     assert (result.scheme, result.stats.local_from, result.stats.model) == ("local", 0, "draft")
 
 
+def test_an_answer_that_the_draft_wrote_whole_bears_its_name(pair, slow):
+    with serving(slow) as url:
+        client = Client(pair.draft, url, patience=0.3)
+        client.room("Hi")
+    with client:
+        result = client.generate("Hi", fallback="local", max_tokens=5, ignore_eos=True)
+    assert (result.scheme, result.stats.local_from, result.stats.model) == ("local", 0, "draft")
+
+
+def test_text_held_back_for_a_stop_string_survives_a_failure(pair):
+    script = tiny.tokenizer().encode("xyzxyz").ids
+    backend, pieces = Gated(TableBackend(scripted(tiny.SIZE, script), pair.target.manifest.vocabulary)), []
+    with serving(backend) as url, Client(pair.draft, url) as client, pytest.raises(ProtocolError, match="broken"):
+
+        def fault(batch):
+            if len(batch[0].tokens) > 2:
+                raise ModelError("broken")
+
+        backend.fault = fault
+        for piece in client.stream([1], scheme="cloud", temperature=0, stop=["xyz", "yzx"]):
+            pieces.append(piece.text)
+    assert pieces[:2] == ["", ""] and len(pieces[2]) == 2
+
+
+def test_an_edge_learns_that_the_context_has_shrunk(pair):
+    with (
+        serving(OnnxBackend(pair.target)) as url,
+        serving(OnnxBackend(pair.target, context=64)) as shorter,
+        emulated(url) as link,
+        Client(pair.draft, link.url) as client,
+    ):
+        client.room([1])
+        link.emulator._upstream = "127.0.0.1", port_of(shorter)
+        link.cut()
+        with pytest.raises(ProtocolError, match="context of 64"):
+            client.generate([1])
+        assert client.generate([1], ignore_eos=True).stats.tokens == 63
+
+
 def test_https_proxy_and_no_proxy_apply_to_wss(pair, slow, tmp_path):
     authority, tls, tunnels = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH), []
     authority.issue_cert("127.0.0.1").configure_cert(tls)
@@ -199,7 +246,7 @@ def test_https_proxy_and_no_proxy_apply_to_wss(pair, slow, tmp_path):
         proxy = there.call(asyncio.start_server(tunnel, "127.0.0.1", 0))
         edge = "generate", "Hi", "--max-tokens=2", "--draft", pair.draft, "--ca-file", tmp_path / "ca.pem"
         for bypass, expected in (("127.0.0.1", set()), ("other.test", {b"CONNECT"})):
-            env = {"HTTPS_PROXY": f"http://127.0.0.1:{proxy.sockets[0].getsockname()[1]}", "NO_PROXY": bypass}
+            env = {"https_proxy": f"http://127.0.0.1:{proxy.sockets[0].getsockname()[1]}", "no_proxy": bypass}
             assert run("sqs-edge", *edge, "--cloud", url.replace("https", "wss"), env=env).code == 0
             assert set(tunnels) == expected
         there.loop.call_soon_threadsafe(proxy.close)

@@ -24,6 +24,8 @@ _UNSTATED_CONTEXT = 4096
 
 
 class TorchBackend:
+    available = True
+
     def __init__(
         self,
         name: str,
@@ -60,11 +62,11 @@ class TorchBackend:
         self.max_requests = (max_batch or self._runner.max_requests) if packs else 1
         self.chunk = 64 if place.type == "cpu" else 512
 
-    def free_bytes(self) -> int:
+    def cache_budget(self) -> int:
         gpus = {weight.device for weight in self.model.parameters() if weight.is_cuda}
         # The layers, and so the caches, are spread about evenly: the fullest GPU runs out first.
         free = [torch.cuda.mem_get_info(gpu)[0] for gpu in gpus] or [free_memory()]
-        return min(free) * len(free)
+        return min(free) * len(free) // 2
 
     def cache_bytes(self, length: int) -> int:
         return self._token_bytes * capacity_for(length, self.info.context_length)

@@ -1,0 +1,72 @@
+"""Times a round by each way of having vLLM score it: `python -m sqs_bench.vllm_routes MODEL [VLLM_OPTIONS]`.
+
+The two stock routes get an engine in this process, with no HTTP, which favours them.
+"""
+
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from cloud_verifier.backends import Work
+from cloud_verifier.backends.vllm import MAX_TOP_K, VllmBackend
+from sqs_core.sampling import Sampling
+
+_CONTEXTS, _ROWS, _PASSES = (64, 1024), (1, 4, 8), 8
+
+Route = Callable[[list[int], int], object]  # Scores the last few rows of a text, whose start it has seen before.
+
+
+def _stock_routes(model: str, options: list[str]) -> dict[str, Route]:
+    from vllm import EngineArgs, LLMEngine, SamplingParams
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    flags = [f"--model={model}", f"--max-logprobs={MAX_TOP_K}", "--skip-tokenizer-init", *options]
+    arguments = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(flags)
+    engine = LLMEngine.from_engine_args(EngineArgs.from_cli_args(arguments))
+
+    def run(texts: list[list[int]], **more: Any) -> None:
+        params = SamplingParams(max_tokens=1, logprobs=MAX_TOP_K, detokenize=False, flat_logprobs=True, **more)
+        for number, text in enumerate(texts):
+            engine.add_request(str(number), {"prompt_token_ids": text}, params)
+        while engine.has_unfinished_requests():
+            engine.step()
+
+    return {
+        "a request a row": lambda text, rows: run([text[: len(text) - back] for back in range(rows)]),
+        "prompt_logprobs": lambda text, _: run([text], prompt_logprobs=MAX_TOP_K, skip_reading_prefix_cache=False),
+    }
+
+
+def main(model: str, *options: str) -> None:
+    backend, random = VllmBackend(model, options, timeout_s=600), np.random.default_rng(0)
+    cache, seconds = backend.open(), defaultdict[tuple[int, int, str], list[float]](list)
+
+    def ours(text: list[int], rows: int) -> object:
+        return backend.run([Work(cache, text, len(text) - rows, rows, Sampling(top_k=MAX_TOP_K), 1)])
+
+    routes = {"sqs-cloud": ours, **_stock_routes(model, list(options))}
+    for context in _CONTEXTS:
+        text = random.integers(1000, size=context).tolist()
+        for route in routes.values():
+            route(text, 1)
+        for _ in range(_PASSES):  # The text grows as an answer does, so rounds start all over a block.
+            for rows in _ROWS:
+                text += random.integers(1000, size=rows).tolist()
+                for name, route in routes.items():
+                    started = time.perf_counter()
+                    route(text, rows)
+                    seconds[context, rows, name].append(time.perf_counter() - started)
+    print(f"| context | rows | {' | '.join(routes)} |")
+    for context in _CONTEXTS:
+        for rows in _ROWS:
+            times = " | ".join(f"{1000 * median(seconds[context, rows, name]):.0f}" for name in routes)
+            print(f"| {context} | {rows} | {times} |")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
