@@ -26,7 +26,7 @@ _CALIBRATION_ROWS = (1, 2, 3, 4, 6, 8, 16)
 def calibrate(backend: Backend) -> PassCosts:
     """Time passes of several sizes, which also warms the backend up."""
     cache, measured = backend.open(), dict[int, float]()
-    sizes = [rows for rows in _CALIBRATION_ROWS if rows <= backend.info.context_length]
+    sizes = [rows for rows in _CALIBRATION_ROWS if rows < max(3, backend.info.context_length)]
     for rows in [*reversed(sizes), *sizes]:
         started = time.perf_counter()
         (scored,) = backend.run([Work(cache, [1] * rows, 0, rows, Sampling(), 1)])

@@ -1,6 +1,6 @@
 # Untried: this file has never been built. From the repository's root:
 #   docker build -f deploy/Dockerfile -t sqs-cloud .
-#   docker run --gpus all -p 8765:8765 -e SQS_API_KEY -v sqs-cache:/cache sqs-cloud MODEL
+#   docker run --init --gpus all -p 8765:8765 -e SQS_API_KEY -v sqs-cache:/cache sqs-cloud MODEL
 # It listens beyond loopback, so it refuses to start without a key. /metrics asks for the same key.
 
 FROM python:3.12-slim

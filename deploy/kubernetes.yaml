@@ -23,6 +23,8 @@ spec:
     spec:
       # The sleep below, the drain, and vLLM's own stop.
       terminationGracePeriodSeconds: 90
+      # The pod then reaps the workers of an engine that was restarted.
+      shareProcessNamespace: true
       automountServiceAccountToken: false
       securityContext: {runAsNonRoot: true, runAsUser: 1000, fsGroup: 1000}
       containers:

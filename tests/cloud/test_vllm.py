@@ -98,6 +98,16 @@ def test_the_edge_resumes_once_the_engine_is_back(fault):
 
 
 @pytest.mark.real
+def test_a_cache_from_before_a_restart_is_rebuilt_by_resuming():
+    with replayed() as (backend, _, client):
+        before = client.generate(PROMPT, scheme="cloud", temperature=0, **FIXED | {"max_tokens": 2})
+        backend.engine.process.kill()
+        until(lambda: backend.engine.restarts and backend.available)
+        after = client.generate(PROMPT, scheme="cloud", temperature=0, **FIXED)
+        assert (before.stats.reconnects, after.stats.reconnects, after.text) == (0, 1, GREEDY)
+
+
+@pytest.mark.real
 def test_a_verifier_whose_engine_will_not_start_sends_requests_elsewhere():
     with replayed() as (backend, url, _):
         backend.engine._command = [sys.executable, "-c", ""]

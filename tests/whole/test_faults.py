@@ -115,6 +115,7 @@ def test_kill_9_and_a_restart_change_no_seeded_text(pair):
                 assert all(piece.token_id is not None for piece in pool.map(next, streams))
             first.kill()
             first.wait()
+            link.cut()  # The thin downlink still holds most of each stream, which is now lost.
             with cloud_process(pair.int8.folder, "--port", port_of(first.url)):
                 results = [list(stream)[-1].result for stream in streams]
     assert [result.token_ids for result in results] == expected

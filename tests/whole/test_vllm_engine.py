@@ -78,6 +78,8 @@ def test_rows_are_those_of_transformers_across_rollbacks_repeats_and_lost_caches
     for _ in range(4):
         real.run([Work(real.open(), [9] * 200, 0, 0, Sampling(), 1)])
     check(40, 34, 3, 0)
+    real.release(cache)
+    check(41, 40, 1, 0)
 
 
 def test_greedy_text_is_the_torch_backends_for_concurrent_clients_and_a_second_time(real):

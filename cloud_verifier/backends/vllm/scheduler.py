@@ -8,7 +8,7 @@ behind, and the next pass of the same cache takes them over, rolled back to any 
 from typing import Any
 
 from vllm.v1.core.sched.scheduler import Scheduler
-from vllm.v1.kv_cache_interface import FullAttentionSpec
+from vllm.v1.kv_cache_interface import FullAttentionSpec, MLAAttentionSpec
 from vllm.v1.outputs import LogprobsTensors
 
 
@@ -16,14 +16,17 @@ class RollbackScheduler(Scheduler):  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._manager, *others = self.kv_cache_manager.coordinator.single_type_managers
-        if others or not isinstance(self._manager.kv_cache_spec, FullAttentionSpec):
-            raise ValueError("only a KV cache of full attention can be rolled back: use sqs-cloud --backend torch")
+        kind = self._manager.kv_cache_spec
+        if others or type(kind) not in (FullAttentionSpec, MLAAttentionSpec) or kind.non_causal:
+            raise ValueError("sqs-cloud can roll back only full causal attention: see Limits in its docs/scaling.md")
         self._pool = self.kv_cache_manager.block_pool
         self._held: dict[int, tuple[list[int], list[Any]]] = {}  # Tokens and blocks by cache, longest unused first.
         self._arrived: list[Any] = []
 
     def add_request(self, request: Any) -> None:
         """The requests of a pass arrive one by one. They wait for each other, to share one step of the model."""
+        for cache in _order(request)["released"]:
+            self._pool.free_blocks(self._held.pop(cache, ([], []))[1])
         self._arrived.append(request)
         if len(self._arrived) < _order(request)["together"]:
             return
@@ -67,6 +70,6 @@ class RollbackScheduler(Scheduler):  # type: ignore[misc]
         return int(-(-tokens // self._manager.block_size))
 
 
-def _order(request: Any) -> dict[str, int]:
-    order: dict[str, int] = request.sampling_params.extra_args
+def _order(request: Any) -> dict[str, Any]:
+    order: dict[str, Any] = request.sampling_params.extra_args
     return order

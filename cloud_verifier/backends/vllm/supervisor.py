@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
@@ -18,8 +19,8 @@ from sqs_core.wire.errors import Code, ProtocolError
 _log = logging.getLogger(__name__)
 
 _Process = subprocess.Popen[bytes]
-_SAME_TARGET = "precision", "overrides", "context", "width", "ranks"
-_RETRY_S = 10
+_SAME_TARGET = "files", "precision", "variant", "context", "width", "ranks"
+_RETRY_S, _GRACE_S = 10, 3
 
 
 class Supervisor:
@@ -29,8 +30,10 @@ class Supervisor:
         self._command, self._timeout_s = command, timeout_s
         self._closed = threading.Event()
         atexit.register(self.close)
+        started = time.monotonic()
         self.facts = self._start()
-        self.up = True
+        self._load_s = time.monotonic() - started
+        self.up, self.restarts = True, 0
         threading.Thread(target=self._supervise, name="engine", daemon=True).start()
 
     def ask(self, orders: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -66,7 +69,9 @@ class Supervisor:
         pipe = subprocess.PIPE
         self.process = subprocess.Popen(self._command, stdin=pipe, stdout=pipe, start_new_session=True)
         assert self.process.stdout
-        facts: dict[str, Any] = json.loads(self.process.stdout.readline() or "{}")
+        facts: dict[str, Any] = {}
+        with suppress(ValueError):
+            facts = json.loads(self.process.stdout.readline())
         if "error" in facts or not facts:
             _kill(self.process)
             raise ModelError(facts.get("error", "vLLM stopped while it loaded: see its log above"))
@@ -80,25 +85,37 @@ class Supervisor:
             if self._closed.is_set():
                 return
             _log.error("the engine stopped, and is being restarted", extra={"fields": {"status": status}})
+            watchdog = threading.Timer(3 * self._load_s + self._timeout_s, lambda: _kill(self.process))
+            watchdog.daemon = True
+            watchdog.start()
             try:
                 facts = self._start()
                 if any(facts[name] != self.facts[name] for name in _SAME_TARGET):
                     _kill(self.process)
                     raise ModelError("it came back with another model: restart the verifier")
+                self.restarts += 1
                 self.up = True
                 _log.info("the engine is back")
             except (ModelError, OSError) as error:
                 _log.error("the engine did not start", extra={"fields": {"cause": str(error)}})
-                self._closed.wait(_RETRY_S)
+            watchdog.cancel()
+            self._closed.wait(0 if self.up else _RETRY_S)
 
     def _give_up(self, process: _Process) -> None:
+        self.up = False
         _log.error("a pass outlasted --engine-timeout")
         _kill(process)
 
 
 def _kill(process: _Process) -> None:
+    """SIGTERM first, on which vLLM's workers give back their shared memory."""
     if sys.platform != "win32":
-        with suppress(ProcessLookupError, PermissionError):
+        with suppress(ProcessLookupError, PermissionError):  # The group is empty.
+            os.killpg(process.pid, signal.SIGTERM)
+            for _ in range(10 * _GRACE_S):
+                time.sleep(0.1)
+                process.poll()
+                os.killpg(process.pid, 0)
             os.killpg(process.pid, signal.SIGKILL)
     process.kill()
     process.wait()
