@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from edge_runtime.cloud import Cloud
 from edge_runtime.options import Options
 from edge_runtime.text.prompt import Prompter
+from edge_runtime.text.template import renderer
 from sqs_core.errors import InputError, ModelError
 from sqs_core.model.bundle import Bundle
 from sqs_core.model.vocabulary import pair
@@ -28,6 +29,8 @@ class Pairing:
     @classmethod
     async def with_cloud(cls, cloud: Cloud, draft: Bundle | None) -> "Pairing":
         info = await cloud.info()
+        if info.vocabulary.chat_template:
+            renderer.start()  # It gets ready while the tokenizer loads.
         if draft is None:
             return cls(info, Prompter(await cloud.tokenizer(), info.vocabulary))
         tokenizer = draft.tokenizer()

@@ -13,7 +13,7 @@ class Rest:
         self._dry = self._agreed = self._judged = 0  # Since the last hit.
         self._left, self._next = 0, 64  # Passes of rest.
         self._passes = self._hits = 0
-        self._cause = ""
+        self._cause, self._stepped = "", False
 
     @property
     def resting(self) -> bool:
@@ -23,6 +23,8 @@ class Rest:
     def reason(self) -> str:
         if self._passes < _TRIAL or self._hits > self._passes / 8:
             return ""
+        if not self._stepped:
+            return "the answer ended before the draft was ready"
         return self._cause or self._diagnose() or "hints came too late to be used, as the round trip spans many passes"
 
     def record(self, hits: int, agreed: bool | None) -> None:
@@ -40,6 +42,7 @@ class Rest:
 
     def stepped(self) -> None:
         """A draft that is slower than the target needs no trial: it can never get ahead."""
+        self._stepped = True
         if not self.resting and self._timing.step > 1.2 * self._timing.target_pass:
             self._begin(self._diagnose())
 

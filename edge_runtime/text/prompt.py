@@ -1,20 +1,15 @@
 """Turns a prompt or a chat into the target's tokens."""
 
-import json
-import os
 import re
 import secrets
-import subprocess
-import sys
-import threading
 from collections.abc import Mapping, Sequence
 from numbers import Integral
-from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from edge_runtime.background import in_background
+from edge_runtime.text.template import renderer
 from sqs_core.errors import InputError
 from sqs_core.model.vocabulary import Vocabulary
 
@@ -22,8 +17,6 @@ Message = Mapping[str, str]
 Prompt = str | Sequence[Message] | Sequence[int]
 
 MAX_CHARACTERS = 2**21
-_RENDER_SECONDS = 5
-_RENDERERS = threading.Semaphore(os.cpu_count() or 1)  # More at once would run each other out of time.
 _SPEAKERS = {"system": "", "user": "User: ", "assistant": "Assistant: "}
 
 
@@ -81,7 +74,8 @@ class Prompter:
         if template := self.vocabulary.chat_template:
             named = self.vocabulary.special_tokens or {}
             variables = {"tools": None, "documents": None, **named, "add_generation_prompt": True, **options}
-            text = await _render(template, variables | {"messages": messages})
+            variables["messages"] = messages
+            _check_text(text := await in_background(lambda: renderer.render(template, variables, 2 * MAX_CHARACTERS)))
         else:
             lines = [_SPEAKERS.get(each["role"], f"{each['role']}: ") + each["content"] for each in messages]
             text, start = "\n".join([*lines, "Assistant:"]), self.vocabulary.start_tokens
@@ -125,27 +119,3 @@ def _check_text(text: str) -> None:
         text.encode()
     except UnicodeEncodeError as error:
         raise InputError(f"the prompt is not valid Unicode (at character {error.start}): give it as UTF-8") from None
-
-
-async def _render(template: str, variables: Mapping[str, Any]) -> str:
-    """The template comes from the cloud. Jinja's sandbox bounds neither time nor memory, so a process does."""
-    try:
-        task = json.dumps({"template": template, "variables": variables, "limit": 2 * MAX_CHARACTERS}).encode()
-    except (TypeError, ValueError) as error:
-        raise InputError(f"template options must be JSON values: {error}") from None
-    # Not asyncio's subprocesses, which the event loop of a notebook on Windows does not have.
-    command = [sys.executable, str(Path(__file__).with_name("sandbox.py"))]
-
-    def run() -> "subprocess.CompletedProcess[bytes]":
-        with _RENDERERS:
-            return subprocess.run(command, input=task, capture_output=True, timeout=_RENDER_SECONDS, check=False)
-
-    try:
-        done = await in_background(run)
-        answer = json.loads(done.stdout) if done.returncode == 0 else {"error": "it crashed the renderer"}
-    except subprocess.TimeoutExpired:
-        answer = {"error": f"it took over {_RENDER_SECONDS} s"}
-    if "error" in answer:
-        raise InputError(f"the target's chat template failed ({answer['error']}); a raw prompt does without it")
-    _check_text(answer["text"])
-    return str(answer["text"])

@@ -1,10 +1,12 @@
 """Renders a chat template as transformers does. It runs as a process of its own, which the edge can kill.
 
-Standard input holds {"template", "variables", "limit"}, and standard output gets {"text"} or {"error"}.
+Each line of its input holds {"template", "variables", "limit"}, and is answered by {"text"} or {"error"}.
 """
 
 import json
+import signal
 import sys
+import time
 from contextlib import suppress
 from datetime import datetime
 from typing import Any, ClassVar, NoReturn
@@ -15,7 +17,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 _MEMORY_BYTES = 1 << 30
-_CPU_SECONDS = 20  # In case the edge dies before it can kill this process.
+_CPU_SECONDS = 20  # For each template, in case the edge dies before it can kill this process.
 
 
 class _Generation(Extension):
@@ -47,15 +49,22 @@ def _render(template: str, variables: dict[str, Any], limit: int) -> str:
     return "".join(parts)
 
 
-if __name__ == "__main__":
+def _bound_the_next() -> None:
     if sys.platform != "win32":
         import resource
 
-        for kind, most in ((resource.RLIMIT_CPU, _CPU_SECONDS), (resource.RLIMIT_AS, _MEMORY_BYTES)):
+        seconds = int(time.process_time()) + _CPU_SECONDS
+        for kind, most in ((resource.RLIMIT_CPU, seconds), (resource.RLIMIT_AS, _MEMORY_BYTES)):
             with suppress(ValueError, OSError):  # macOS refuses a limit on memory.
-                resource.setrlimit(kind, (most, most))
-    try:
-        answer = {"text": _render(**json.load(sys.stdin))}
-    except Exception as error:
-        answer = {"error": str(error)[:500] or type(error).__name__}
-    json.dump(answer, sys.stdout)
+                resource.setrlimit(kind, (most, resource.getrlimit(kind)[1]))
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the edge.
+    for line in sys.stdin:
+        _bound_the_next()
+        try:
+            answer = {"text": _render(**json.loads(line))}
+        except Exception as error:
+            answer = {"error": str(error)[:500] or type(error).__name__}
+        print(json.dumps(answer), flush=True)

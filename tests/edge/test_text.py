@@ -8,7 +8,6 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from edge_runtime.text import prompt as prompting
 from edge_runtime.text.output import Output
 from edge_runtime.text.prompt import Prompter
 from parts import tiny
@@ -111,7 +110,7 @@ def test_a_special_token_typed_in_a_message_stays_text():
     ],
 )
 def test_a_template_is_held_in_bounds(template, complaint, monkeypatch):
-    monkeypatch.setattr(prompting, "_RENDER_SECONDS", 1 if complaint == "took over" else 60)
+    monkeypatch.setattr("edge_runtime.text.template._SECONDS", 1 if complaint == "took over" else 60)
     with pytest.raises(InputError, match=complaint):
         encode("hello", chat_template=template)
 
