@@ -1,6 +1,7 @@
 """Times a round by each way of having vLLM score it: `python -m sqs_bench.vllm_routes MODEL [VLLM_OPTIONS]`.
 
-The two stock routes get an engine in this process, with no HTTP, which favours them.
+The two stock routes get an engine in this process, with no HTTP, which favours them. The same engine's own decoding
+step shows how much of the growth with context is attention's.
 """
 
 import sys
@@ -17,11 +18,12 @@ from cloud_verifier.backends.vllm import MAX_TOP_K, VllmBackend
 from sqs_core.sampling import Sampling
 
 _CONTEXTS, _ROWS, _PASSES = (64, 1024), (1, 4, 8), 8
+_OWN = "vLLM's own step"
 
 Route = Callable[[list[int], int], object]  # Scores the last few rows of a text, whose start it has seen before.
 
 
-def _stock_routes(model: str, options: list[str]) -> dict[str, Route]:
+def _stock_routes(model: str, options: list[str]) -> tuple[dict[str, Route], Callable[[list[int]], float]]:
     from vllm import EngineArgs, LLMEngine, SamplingParams
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -29,17 +31,24 @@ def _stock_routes(model: str, options: list[str]) -> dict[str, Route]:
     arguments = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(flags)
     engine = LLMEngine.from_engine_args(EngineArgs.from_cli_args(arguments))
 
-    def run(texts: list[list[int]], **more: Any) -> None:
-        params = SamplingParams(max_tokens=1, logprobs=MAX_TOP_K, detokenize=False, flat_logprobs=True, **more)
+    def run(texts: list[list[int]], **settings: Any) -> list[float]:
+        """Return when each step ended."""
+        params, ends = SamplingParams(detokenize=False, flat_logprobs=True, **settings), []
         for number, text in enumerate(texts):
             engine.add_request(str(number), {"prompt_token_ids": text}, params)
         while engine.has_unfinished_requests():
             engine.step()
+            ends.append(time.perf_counter())
+        return ends
 
-    return {
-        "a request a row": lambda text, rows: run([text[: len(text) - back] for back in range(rows)]),
-        "prompt_logprobs": lambda text, _: run([text], prompt_logprobs=MAX_TOP_K, skip_reading_prefix_cache=False),
+    scoring: dict[str, Any] = {"max_tokens": 1, "logprobs": MAX_TOP_K}
+    routes: dict[str, Route] = {
+        "a request a row": lambda text, rows: run([text[: len(text) - back] for back in range(rows)], **scoring),
+        "prompt_logprobs": lambda text, _: run(
+            [text], prompt_logprobs=MAX_TOP_K, skip_reading_prefix_cache=False, **scoring
+        ),
     }
+    return routes, lambda text: float(np.diff(run([text], max_tokens=2, ignore_eos=True))[-1])
 
 
 def main(model: str, *options: str) -> None:
@@ -49,7 +58,8 @@ def main(model: str, *options: str) -> None:
     def ours(text: list[int], rows: int) -> object:
         return backend.run([Work(cache, text, len(text) - rows, rows, Sampling(top_k=MAX_TOP_K), 1)])
 
-    routes = {"sqs-cloud": ours, **_stock_routes(model, list(options))}
+    stock, own_step = _stock_routes(model, list(options))
+    routes = {"sqs-cloud": ours, **stock}
     for context in _CONTEXTS:
         text = random.integers(1000, size=context).tolist()
         for route in routes.values():
@@ -61,11 +71,13 @@ def main(model: str, *options: str) -> None:
                     started = time.perf_counter()
                     route(text, rows)
                     seconds[context, rows, name].append(time.perf_counter() - started)
-    print(f"| context | rows | {' | '.join(routes)} |")
+            seconds[context, 1, _OWN].append(own_step(text))
+    names = [*routes, _OWN]
+    print(f"| context | rows | {' | '.join(names)} |")
     for context in _CONTEXTS:
         for rows in _ROWS:
-            times = " | ".join(f"{1000 * median(seconds[context, rows, name]):.0f}" for name in routes)
-            print(f"| {context} | {rows} | {times} |")
+            times = [seconds[context, rows, name] for name in names]
+            print(f"| {context} | {rows} |", *(f"{1000 * median(each):.0f} |" if each else "|" for each in times))
 
 
 if __name__ == "__main__":
