@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from sqs_core.errors import InputError
+from sqs_core.terminal.pipes import ask_line
 
 _SECONDS = 5
 
@@ -47,21 +48,13 @@ class _Renderer:
         return str(answer["text"])
 
     def _ask(self, task: bytes) -> dict[str, str]:
-        process, line, late = self.start(), b"", threading.Event()
-        assert process.stdin and process.stdout
+        process, late = self.start(), threading.Event()
 
         def give_up() -> None:
             late.set()
             process.kill()
 
-        watchdog = threading.Timer(_SECONDS, give_up)
-        watchdog.start()
-        with suppress(OSError):
-            process.stdin.write(task + b"\n")
-            process.stdin.flush()
-            line = process.stdout.readline()
-        watchdog.cancel()
-        if line.endswith(b"\n") and not late.is_set():
+        if (line := ask_line(process, task, _SECONDS, give_up)) and not late.is_set():
             return dict(json.loads(line))
         process.kill()
         process.wait()

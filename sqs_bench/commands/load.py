@@ -15,7 +15,7 @@ from sqs_bench.commands.common import COUNT, Several
 @common.cloud_flags
 @click.option("--clients", type=Several(COUNT), default="1,8", show_default=True, help="Numbers of edges at once.")
 @click.option("--schemes", type=Several(str), default="auto,c-sqs", show_default=True, help="Beside cloud.")
-@click.option("--requests", type=COUNT, default=1, show_default=True, metavar="N", help="For each edge, in a round.")
+@click.option("--requests", type=COUNT, default=1, show_default=True, metavar="N", help="For each edge, in a run.")
 @click.option("--repeats", type=COUNT, metavar="N", help="How often to repeat everything. [default: 2]")
 @click.option("--seeded/--no-seeded", default=None, help="Also run with repeatable text. [default: unless --quick]")
 @common.output_flags

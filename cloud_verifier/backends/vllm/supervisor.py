@@ -14,6 +14,7 @@ from contextlib import suppress
 from typing import Any
 
 from sqs_core.errors import ModelError
+from sqs_core.terminal.pipes import ask_line
 from sqs_core.wire.errors import Code, ProtocolError
 
 _log = logging.getLogger(__name__)
@@ -39,16 +40,9 @@ class Supervisor:
     def ask(self, orders: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Run one pass, and return a reply for each order."""
         process, line = self.process, b""
-        assert process.stdin and process.stdout
         if self.up:
-            watchdog = threading.Timer(self._timeout_s, self._give_up, [process])
-            watchdog.start()
-            with suppress(OSError):
-                process.stdin.write(json.dumps(orders).encode() + b"\n")
-                process.stdin.flush()
-                line = process.stdout.readline()
-            watchdog.cancel()
-        if not line.endswith(b"\n"):
+            line = ask_line(process, json.dumps(orders).encode(), self._timeout_s, lambda: self._give_up(process))
+        if not line:
             raise ProtocolError(Code.UNAVAILABLE, "the verifier's engine is restarting", retry_after=1)
         replies: list[dict[str, Any]] = json.loads(line)
         return replies
