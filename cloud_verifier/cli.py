@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from cloud_verifier.limits import Limits
+from cloud_verifier.serving.limits import Limits
 from sqs_core.errors import InputError
 from sqs_core.terminal import Command
 from sqs_core.terminal.flags import F
@@ -96,9 +96,9 @@ def main(
     from dataclasses import fields
 
     from cloud_verifier.backends.choice import Target
-    from cloud_verifier.logs import start_logging
-    from cloud_verifier.server import Verifier
-    from cloud_verifier.service import serve, tls_context
+    from cloud_verifier.serving.logs import start_logging
+    from cloud_verifier.serving.server import Verifier
+    from cloud_verifier.serving.service import serve, tls_context
     from sqs_core.web.access import check_exposure
     from sqs_core.web.keys import clean_key, read_keys
 

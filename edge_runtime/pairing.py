@@ -83,6 +83,6 @@ class Pairing:
             raise InputError(f"logit_bias names token {token}, and the model's ids end at {size - 1}")
         if sampling.temperature and not sampling.top_k:
             sampling = replace(sampling, top_k=self.info.max_top_k)
-        if reason := sampling.beyond(self.info.max_top_k):
+        if reason := sampling.unsupported_reason(self.info.max_top_k):
             raise InputError(reason)
         return sampling

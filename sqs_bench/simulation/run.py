@@ -7,10 +7,10 @@ from functools import partial
 from itertools import count
 
 from cloud_verifier.backends import Backend
-from cloud_verifier.batching import Batch, Batcher, Job, padded_rows
-from cloud_verifier.caches import Caches
-from cloud_verifier.costs import PassCosts
-from cloud_verifier.request import Request, read_open
+from cloud_verifier.engine.batcher import Batch, Batcher, Job, padded_rows
+from cloud_verifier.engine.caches import Caches
+from cloud_verifier.engine.costs import PassCosts
+from cloud_verifier.engine.request import Request, read_open
 from edge_runtime.drafting import Drafter
 from edge_runtime.drafting.hints import HintDrafter
 from edge_runtime.drafting.rounds import RoundDrafter

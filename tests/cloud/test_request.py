@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import pytest
 
-from cloud_verifier.costs import PassCosts
-from cloud_verifier.hints import HintTree
-from cloud_verifier.request import Request, read_open
+from cloud_verifier.engine.costs import PassCosts
+from cloud_verifier.engine.hints import HintTree
+from cloud_verifier.engine.request import Request, read_open
 from edge_runtime.exchange import Exchange
 from edge_runtime.results import Stats
 from parts import fuzzing

@@ -6,11 +6,11 @@ import pytest
 
 from cloud_verifier.backends.onnx import OnnxBackend
 from cloud_verifier.backends.torch import TorchBackend
-from cloud_verifier.batching import Batcher, Job
-from cloud_verifier.caches import Caches
-from cloud_verifier.costs import PassCosts
-from cloud_verifier.request import Request
-from cloud_verifier.throttle import Throttle
+from cloud_verifier.engine.batcher import Batcher, Job
+from cloud_verifier.engine.caches import Caches
+from cloud_verifier.engine.costs import PassCosts
+from cloud_verifier.engine.request import Request
+from cloud_verifier.serving.throttle import Throttle
 from edge_runtime import AsyncClient, Client, ProtocolError
 from parts import tiny
 from parts.running import Gated, fetch, metric, serving, until

@@ -11,8 +11,8 @@ import aiohttp
 import pytest
 import trustme
 
-from cloud_verifier.limits import Limits
-from cloud_verifier.server import Verifier
+from cloud_verifier.serving.limits import Limits
+from cloud_verifier.serving.server import Verifier
 from edge_runtime import Client, LinkError
 from parts import tiny
 from parts.running import background, cloud_process, fetch, metric, port_of, refused, run, serving, succeeded, until

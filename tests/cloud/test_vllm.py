@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from cloud_verifier.backends import Work
 from cloud_verifier.backends.vllm import MAX_TOP_K, VllmBackend, engine
-from cloud_verifier.request import read_open
+from cloud_verifier.engine.request import read_open
 from edge_runtime import Client, InputError, ModelError, ProtocolError
 from edge_runtime.options import Options
 from edge_runtime.pairing import Pairing

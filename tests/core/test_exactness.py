@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from scipy.stats import chisquare
 
-from cloud_verifier.request import Request
+from cloud_verifier.engine.request import Request
 from edge_runtime.drafting.rounds import RoundDrafter
 from parts.tables import converse
 from sqs_core import noise, verify

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from cloud_verifier.batching import Batcher, Job
-from cloud_verifier.caches import Caches
-from cloud_verifier.costs import PassCosts
-from cloud_verifier.request import Request, read_open
+from cloud_verifier.engine.batcher import Batcher, Job
+from cloud_verifier.engine.caches import Caches
+from cloud_verifier.engine.costs import PassCosts
+from cloud_verifier.engine.request import Request, read_open
 from parts.frames import GOLDEN, SIZES, bits
 from sqs_bench.simulation.models import TableBackend
 from sqs_core.model.vocabulary import Vocabulary

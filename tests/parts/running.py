@@ -16,8 +16,8 @@ from types import SimpleNamespace
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from cloud_verifier.limits import Limits
-from cloud_verifier.server import Verifier
+from cloud_verifier.serving.limits import Limits
+from cloud_verifier.serving.server import Verifier
 from sqs_bench.emulator import Emulator
 from sqs_bench.links import Profile
 from sqs_core.web.listening import listening

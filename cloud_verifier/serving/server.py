@@ -12,11 +12,11 @@ from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from cloud_verifier.backends import Backend
-from cloud_verifier.connection import Connection, Socket
-from cloud_verifier.limits import Limits
-from cloud_verifier.metrics import Metrics
-from cloud_verifier.scheduler import Scheduler, calibrate
-from cloud_verifier.throttle import Throttle
+from cloud_verifier.serving.connection import Connection, Socket
+from cloud_verifier.serving.limits import Limits
+from cloud_verifier.serving.metrics import Metrics
+from cloud_verifier.serving.scheduler import Scheduler, calibrate
+from cloud_verifier.serving.throttle import Throttle
 from sqs_core.errors import InputError, ModelError
 from sqs_core.lattice import MAX_RESOLUTION, MAX_SUPPORT
 from sqs_core.web.access import RefusedError, refuse_foreign, refuse_forwarded

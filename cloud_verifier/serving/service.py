@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from cloud_verifier.backends.choice import Target, load
-from cloud_verifier.server import Verifier
+from cloud_verifier.serving.server import Verifier
 from sqs_core.errors import InputError, ModelError
 from sqs_core.web.listening import listening, stop_signals
 

@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from cloud_verifier.batching import Batcher
-from cloud_verifier.caches import Caches
+from cloud_verifier.engine.batcher import Batcher
+from cloud_verifier.engine.caches import Caches
 from sqs_core.prefix import shared_prefix
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)

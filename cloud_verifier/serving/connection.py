@@ -7,12 +7,12 @@ from contextlib import suppress
 
 from aiohttp import WSCloseCode, WSMsgType, web
 
-from cloud_verifier.batching import Job
-from cloud_verifier.limits import Limits
-from cloud_verifier.metrics import Metrics
-from cloud_verifier.request import read_open
-from cloud_verifier.scheduler import Scheduler
-from cloud_verifier.throttle import Throttle
+from cloud_verifier.engine.batcher import Job
+from cloud_verifier.engine.request import read_open
+from cloud_verifier.serving.limits import Limits
+from cloud_verifier.serving.metrics import Metrics
+from cloud_verifier.serving.scheduler import Scheduler
+from cloud_verifier.serving.throttle import Throttle
 from sqs_core.wire import messages as m
 from sqs_core.wire.codec import Codec, type_of
 from sqs_core.wire.errors import Code, ProtocolError, malformed

@@ -6,12 +6,12 @@ import time
 from concurrent.futures import Executor
 
 from cloud_verifier.backends import Backend, Work
-from cloud_verifier.batching import Batch, Batcher, Job, padded_rows
-from cloud_verifier.caches import Caches
-from cloud_verifier.costs import PassCosts
-from cloud_verifier.limits import Limits
-from cloud_verifier.metrics import Metrics
-from cloud_verifier.request import Plan, Request
+from cloud_verifier.engine.batcher import Batch, Batcher, Job, padded_rows
+from cloud_verifier.engine.caches import Caches
+from cloud_verifier.engine.costs import PassCosts
+from cloud_verifier.engine.request import Plan, Request
+from cloud_verifier.serving.limits import Limits
+from cloud_verifier.serving.metrics import Metrics
 from sqs_core.errors import ModelError
 from sqs_core.sampling import Sampling
 from sqs_core.wire import messages as m

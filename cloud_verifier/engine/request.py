@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from cloud_verifier.hints import HintTree
+from cloud_verifier.engine.hints import HintTree
 from sqs_core.lattice import Proposal
 from sqs_core.noise import text_hash
 from sqs_core.verify import Rows, follow_hints, verify_round
@@ -42,7 +42,7 @@ def read_open(frame: bytes, info: Info) -> m.Open:
         )
     if opening.prompt_length > (most := info.limits.get("prompt_tokens", info.context_length)):
         raise ProtocolError(Code.TOO_LARGE, f"a prompt of {opening.prompt_length} tokens is over the limit of {most}")
-    if reason := opening.sampling.beyond(info.max_top_k):
+    if reason := opening.sampling.unsupported_reason(info.max_top_k):
         raise ProtocolError(Code.INVALID_REQUEST, reason)
     return opening
 

@@ -4,9 +4,9 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from cloud_verifier.backends import Backend, Work
-from cloud_verifier.caches import Caches, Lease
-from cloud_verifier.costs import PassCosts
-from cloud_verifier.request import Plan, Request
+from cloud_verifier.engine.caches import Caches, Lease
+from cloud_verifier.engine.costs import PassCosts
+from cloud_verifier.engine.request import Plan, Request
 from sqs_core.wire.messages import MAX_ROUND, Downlink, Mode
 
 _MAX_UNSENT = 16  # Messages. A reader this far behind gets no passes until it catches up.

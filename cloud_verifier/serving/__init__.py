@@ -1,0 +1,1 @@
+"""The engine as a service: routes, sockets, threads, limits, metrics and logs."""
