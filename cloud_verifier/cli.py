@@ -39,8 +39,13 @@ def _option(*names: str, **settings: Any) -> Callable[[F], F]:
 @_option("--device", metavar="D", help="cpu, cuda (every GPU present) or cuda:N.")
 @_option("--threads", **_COUNT, help="[default: one for each core]")
 @_option("--context", type=click.IntRange(min=2), metavar="N", help="The longest text. [default: the model's]")
-@_option("--max-batch", **_COUNT, help="Requests in one pass. [default: 8 for onnx, 32 for torch, 64 for vllm]")
+@_option(
+    "--max-batch",
+    **_COUNT,
+    help="Requests in one pass. [default: 8 for onnx, 128 for torch (32 on a CPU), 64 for vllm]",
+)
 @_option("--trust-remote-code", is_flag=True, help="Run code from the model's repository.")
+@_option("--no-cuda-graphs", is_flag=True, help="Launch each kernel of the torch backend by itself, which is slower.")
 @_option("--engine-timeout", **_SECONDS, default=60, help="How long a pass may take before vLLM is restarted.")
 @_option("--cache-mb", **_COUNT, help="The cap on KV memory, in MiB. [default: half of what is free]")
 @_option(

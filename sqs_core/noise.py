@@ -1,6 +1,7 @@
 """All randomness, as pure functions of a seed. A key is 64 random bits, and stands for one independent draw."""
 
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
 from enum import IntEnum
 
 import numpy as np
@@ -11,6 +12,10 @@ from sqs_core.sampling import Floats, Ids
 GAMMA = 0x9E3779B97F4A7C15
 MULTIPLIERS = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 _MASK = 2**64 - 1
+_LUCKY_HASH = np.uint64(2**64 - 2**56)  # One id in 256 has a hash this high.
+_LUCKY_NOISE = 5.55  # The noise of all the others is below this.
+_BLOCK = 16384  # Ids hashed at a time, so that the work stays in the processor's cache.
+_STEPS = np.arange(1, _BLOCK + 1, dtype=np.uint64) * np.uint64(GAMMA)
 
 
 class Purpose(IntEnum):
@@ -53,10 +58,7 @@ def uniform(key: int) -> float:
 
 def gumbel(key: int, ids: Ids) -> NDArray[np.float64]:
     """Standard Gumbel noise for each of the token ids."""
-    z = (ids.astype(np.uint64) + np.uint64(1)) * np.uint64(GAMMA) + np.uint64(key)
-    for shift, multiplier in zip((30, 27), MULTIPLIERS, strict=True):
-        z ^= z >> np.uint64(shift)
-        z *= np.uint64(multiplier)
+    z = _scramble((ids.astype(np.uint64) + np.uint64(1)) * np.uint64(GAMMA) + np.uint64(key))
     z ^= z >> np.uint64(31)
     return np.asarray(-np.log(-np.log(((z >> np.uint64(12)).view(np.int64) + 0.5) / 2**52)))
 
@@ -64,6 +66,48 @@ def gumbel(key: int, ids: Ids) -> NDArray[np.float64]:
 def draw(weights: Floats, key: int, ids: Ids | None = None) -> int:
     """Draw an id in proportion to its weight: the argmax of ln weight + Gumbel noise. `ids` default to the indices."""
     # The noise lies within (−3.7, 36.8), so a weight this far below the largest cannot win.
-    live = np.flatnonzero(weights > weights.max() * 1e-18)
-    ids = live if ids is None else ids[live]
-    return int(ids[(np.log(weights[live], dtype=np.float64) + gumbel(key, ids)).argmax()])
+    live = weights > weights.max() * 1e-18
+    if ids is None and np.count_nonzero(live) > _BLOCK:
+        with np.errstate(divide="ignore"):
+            winner, least = _early_leader(key, weights, lambda some: np.log(some, dtype=np.float64))
+        live &= weights >= math.exp(least)
+        live[winner] = True
+    places = np.flatnonzero(live)
+    ids = places if ids is None else ids[places]
+    return int(ids[(np.log(weights[places], dtype=np.float64) + gumbel(key, ids)).argmax()])
+
+
+def draw_from_logits(logits: Floats, temperature: float, key: int) -> int:
+    """`draw` from softmax(logits / temperature), without working that out. The largest logit must be finite."""
+    best = float(logits.max())
+
+    def log_weights(some: Floats) -> Floats:
+        return (some.astype(np.float64) - best) / temperature
+
+    winner, least = _early_leader(key, logits, log_weights)
+    live = logits >= min(best + temperature * least, float(np.finfo(logits.dtype).max))
+    live[winner] = True
+    ids = np.flatnonzero(live)
+    return int(ids[(log_weights(logits[ids]) + gumbel(key, ids)).argmax()])
+
+
+def _early_leader(key: int, values: Floats, log_weights: Callable[[Floats], Floats]) -> tuple[int, float]:
+    """Only an id with high noise or a high weight can win, so most need no logarithm.
+
+    Return the winner among the ids with high noise and the largest value, and the least ln weight that could beat it.
+    """
+    found = [values.argmax(0, keepdims=True)]
+    for first in range(0, len(values), _BLOCK):
+        z = _STEPS[: len(values) - first] + np.uint64(key + first * GAMMA & _MASK)
+        found.append(first + np.flatnonzero(_scramble(z) >= _LUCKY_HASH))
+    ids = np.concatenate(found)
+    scores = log_weights(values[ids]) + gumbel(key, ids)
+    return int(ids[scores.argmax()]), float(scores.max()) - _LUCKY_NOISE
+
+
+def _scramble(z: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """`mix` in place, less its last step, which leaves the high bits as they are."""
+    for shift, multiplier in zip((30, 27), MULTIPLIERS, strict=True):
+        z ^= z >> np.uint64(shift)
+        z *= np.uint64(multiplier)
+    return z

@@ -24,6 +24,7 @@ class Target:
     context: int | None = None
     max_batch: int | None = None
     trust_remote_code: bool = False
+    no_cuda_graphs: bool = False
     engine_options: tuple[str, ...] = ()
     engine_timeout: float = 60
 
@@ -83,7 +84,11 @@ def _torch(target: Target) -> Backend:
     from cloud_verifier.backends.torch import TorchBackend
 
     return TorchBackend(
-        target.model, precision=target.precision, trust_remote_code=target.trust_remote_code, **target.placement
+        target.model,
+        precision=target.precision,
+        trust_remote_code=target.trust_remote_code,
+        cuda_graphs=not target.no_cuda_graphs,
+        **target.placement,
     )
 
 

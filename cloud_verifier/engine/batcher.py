@@ -1,123 +1,201 @@
-"""Chooses what goes into each pass. It has no sockets, threads or clock."""
+"""Chooses what goes into each pass of one rank, and takes in what comes of it."""
 
-from collections import deque
-from dataclasses import dataclass, field
+import heapq
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from operator import attrgetter
 
-from cloud_verifier.backends import Backend, Work
-from cloud_verifier.engine.caches import Caches, Lease
+from cloud_verifier.backends import Backend, Rows
+from cloud_verifier.engine.caches import Caches
 from cloud_verifier.engine.costs import PassCosts
-from cloud_verifier.engine.request import Plan, Request
-from sqs_core.wire.messages import MAX_ROUND, Downlink, Mode
+from cloud_verifier.engine.hints import Offer
+from cloud_verifier.engine.request import Request
+from sqs_core.wire.messages import MAX_ROUND, Mode
 
-_MAX_UNSENT = 16  # Messages. A reader this far behind gets no passes until it catches up.
-_DAWDLING_S = 3  # A request that has wanted no pass for this long gives up its cache to any that does.
+Batch = dict[Request, Rows]
+Decisions = dict[Request, list[int]]  # The tokens to commit. A chunk of prefill has none.
+
+_IDLE_EVICTION_S = 3  # A request that has wanted no pass for this long gives up its cache to any that does.
 _SHARED_CHUNK = 4  # A chunk of prefill is this many times smaller while other requests are decoding.
+_MIN_CHANCE = 0.02  # However cheap rows seem, a hint below this is not run.
 
 
-@dataclass(eq=False)
-class Job:
-    """A request, with what the scheduler keeps for it."""
-
-    request: Request
-    owner: int = 0
-    lease: Lease | None = None
-    unsent: deque[Downlink] = field(default_factory=deque)
-    last_pass: int = -1
-    last_pass_at: float = 0.0
-
-    @property
-    def ready(self) -> bool:
-        return self.request.wants_pass and len(self.unsent) < _MAX_UNSENT
-
-    def work(self, plan: Plan) -> Work:
-        assert self.lease is not None
-        opening = self.request.opening
-        settings = opening.sampling, opening.prompt_length, opening.repeatable
-        return Work(self.lease.cache, plan.tokens, plan.start, plan.scored, *settings)
-
-
-Batch = list[tuple[Job, Plan]]
-
-
-def padded_rows(job: Job, plan: Plan) -> int:
-    return max(plan.rows, 1 + job.request.opening.repeatable)
+@dataclass
+class Totals:
+    passes: int = 0
+    rows: int = 0
+    tokens: int = 0
+    guessed: int = 0  # Drafted tokens and hints that were run,
+    accepted: int = 0  # and those that stood.
+    evictions: int = 0
 
 
 class Batcher:
+    """Call `next_batch`, give that to `run_pass`, and give its decisions to `commit`. Several may be in flight."""
+
     def __init__(self, backend: Backend, costs: PassCosts, caches: Caches) -> None:
-        self.jobs: list[Job] = []  # Oldest first.
-        self.evictions = 0
-        self._backend, self._costs, self._caches = backend, costs, caches
-        self._passes = 0
+        self.requests: list[Request] = []  # Oldest first.
+        self.costs = costs
+        self.caches = caches
+        self.totals = Totals()
+        self._backend = backend
+        self._batches = 0
+        self._in_flight = set[Request]()
+        self._leaving: dict[Request, bool] = {}  # Removed in flight, and whether to park the cache.
 
-    def add(self, job: Job) -> None:
-        job.last_pass = self._passes - 1  # It joins the back of the queue.
-        self.jobs.append(job)
+    def add(self, request: Request) -> None:
+        request.last_pass = self._batches - 1  # It joins the back of the queue.
+        self.requests.append(request)
 
-    def remove(self, job: Job, *, park: bool) -> None:
-        self.jobs.remove(job)
-        if job.lease and park:
-            self._caches.park(job.lease, job.request.tokens[: job.request.cached])
-        elif job.lease:
-            self._caches.drop(job.lease)
-        job.lease = None
+    def remove(self, request: Request, *, park: bool) -> None:
+        self.requests.remove(request)
+        if request in self._in_flight:
+            self._leaving[request] = park
+        else:
+            self._return_cache(request, park)
 
     def advice(self) -> Mode:
         """Rounds give more tokens a pass, which wins when requests queue anyway and a row costs little."""
         rows = self._backend.max_requests
-        saturated = sum(job.ready for job in self.jobs) >= 2 * rows
-        cheap = self._costs.seconds(4 * rows) < 1.5 * self._costs.seconds(rows)
+        saturated = sum(request.ready for request in self.requests) >= 2 * rows * self._backend.stages
+        cheap = self.costs.seconds(4 * rows) < 1.5 * self.costs.seconds(rows)
         return Mode.ROUNDS if saturated and cheap else Mode.STREAM
 
     def next_batch(self, now: float) -> Batch:
         """Those who have waited longest go first. Prefill shares one chunk, and hints fill the rows that pay."""
-        ready = sorted((job for job in self.jobs if job.ready), key=lambda job: job.last_pass)
-        decoding = any(job.lease and not job.request.backlog for job in ready)
-        chunk = self._backend.chunk // (_SHARED_CHUNK if decoding else 1)
-        batch: dict[Job, Plan] = {}
-        for job in ready:
-            if len(batch) == self._backend.max_requests:
-                break
-            if (chunk or not job.request.backlog) and self._house(job, batch, now) and job.ready:
-                batch[job] = job.request.plan(chunk)
-                chunk -= min(chunk, job.request.backlog)
-                job.last_pass, job.last_pass_at = self._passes, now
-        self._passes += 1
-        return self._with_hints(batch) if batch else []
+        backend = self._backend
+        ready = [request for request in self.requests if request.ready and request not in self._in_flight]
+        # Each stage of a pipeline gets its share of the requests, or the first pass would take them all.
+        most = min(backend.max_requests, -(-(len(ready) + len(self._in_flight)) // backend.stages))
+        decoding = any(request.lease and not request.backlog for request in ready)
+        chunk = backend.chunk // (_SHARED_CHUNK if decoding else 1)
+        room = backend.max_rows
+        batch: Batch = {}
+        for request in sorted(ready, key=attrgetter("last_pass")):
+            if (chunk or not request.backlog) and self._reserve_cache(request, now) and request.ready:
+                rows = request.plan(chunk)
+                if not rows.tokens:  # Its cache is new, and the chunk is spent.
+                    continue
+                if len(rows.tokens) > room:
+                    break
+                batch[request] = rows
+                self._in_flight.add(request)
+                request.last_pass = self._batches
+                request.last_pass_at = now
+                room -= len(rows.tokens)
+                chunk -= min(chunk, request.backlog)
+                if len(batch) == most:
+                    break
+        self._batches += 1
+        if batch:
+            self._add_hints(batch)
+        return batch
 
-    def _with_hints(self, batch: dict[Job, Plan]) -> Batch:
-        offers = [job.request.offer() for job in batch]
-        free = [int(job.request.opening.repeatable) for job in batch]  # A hint can stand in for the padding row.
-        rows = sum(padded_rows(job, plan) for job, plan in batch.items())
+    def commit(self, batch: Batch, decisions: Mapping[Request, list[int]], seconds: float, now: float) -> None:
+        """End a pass that took `seconds`. A request with no decision has failed, and is the caller's to remove."""
+        totals = self.totals
+        count = scored = cached = 0
+        for request, rows in batch.items():
+            count += len(rows.tokens)
+            scored += rows.scored
+            cached += rows.start
+            self._in_flight.remove(request)
+            if request in self._leaving:
+                self._return_cache(request, self._leaving.pop(request))
+            elif request in decisions and (committed := request.commit(rows, decisions[request], now)):
+                guessed = len(rows.proposals) or rows.scored - 1
+                totals.tokens += committed
+                totals.guessed += guessed
+                totals.accepted += _accepted(rows, decisions[request], committed)
+        totals.passes += 1
+        totals.rows += count
+        if count == scored and len(decisions) == len(batch):  # A row of prefill costs less than a scored one.
+            self.costs.observe(self._backend.padded(count), cached, seconds)
+
+    def _add_hints(self, batch: Batch) -> None:
+        """Take the likeliest hints of all, a step of padding at a time, while that raises the tokens a second."""
+        backend = self._backend
+        count = sum([len(rows.tokens) for rows in batch.values()])
+        cached = sum([rows.start for rows in batch.values()])
         # Rounds and prefill are counted as their share of the time, so that hints do not crowd them out.
-        tokens = sum(1 + 0.5 * (plan.rows - 1) for plan in batch.values())
-        tokens += sum(sum(chances[:count]) for (_, chances), count in zip(offers, free, strict=True))
-        paid = self._costs.share(rows, tokens, [c[count:] for (_, c), count in zip(offers, free, strict=True)])
-        return [
-            (job, job.request.plan(0, chain[: gratis + count]) if chain else plan)
-            for (job, plan), (chain, _), gratis, count in zip(batch.items(), offers, free, paid, strict=True)
-        ]
+        tokens = (len(batch) + count) / 2
+        rate = tokens / self.costs.seconds(backend.padded(count), cached)
+        branching = [backend.takes_trees(len(batch), repeatable) for repeatable in (False, True)]
+        ranked = _merge([request.offer(branching[rows.repeatable]) for request, rows in batch.items()])
+        taken: list[list[Offer]] = [[] for _ in batch]
+        while count < backend.max_rows:
+            size = backend.padded(count + 1)
+            step = [each for _, each in zip(range(min(size, backend.max_rows) - count), ranked, strict=False)]
+            for _, hint in step:
+                tokens += hint[0]
+            if not step or (better := tokens / self.costs.seconds(size, cached)) <= rate:
+                break
+            for index, hint in step:
+                taken[index].append(hint)
+            count += len(step)
+            rate = better
+        for (request, rows), hints in zip(batch.items(), taken, strict=True):
+            if hints:
+                request.add_hints(rows, hints)
 
-    def _house(self, job: Job, batch: dict[Job, Plan], now: float) -> bool:
-        """Find memory for a pass of `job`. Only younger or idle requests give way, so the oldest makes progress."""
-        request = job.request
-        if job.lease is None:
-            job.lease, request.cached = self._caches.take(job.owner, request.tokens, request.opening.repeatable)
-        length = min(len(request.tokens) + MAX_ROUND, request.opening.max_length)
-        if shortfall := self._caches.shortfall(job.lease, length):
-            place = self.jobs.index(job)
-            idle = [old for old in self.jobs[:place] if not old.ready and now - old.last_pass_at > _DAWDLING_S]
-            victims = [other for other in [*self.jobs[place + 1 :], *idle] if other.lease and other not in batch]
-            if sum(other.lease.size for other in victims if other.lease) < shortfall:
+    def _reserve_cache(self, request: Request, now: float) -> bool:
+        """Find memory for a pass of `request`. Only younger or idle requests give way, so the oldest makes progress."""
+        if request.lease is None:
+            request.lease, request.cached = self.caches.take(request.owner, request.tokens, request.opening.repeatable)
+        lease = request.lease
+        size = self._backend.cache_bytes(min(len(request.tokens) + MAX_ROUND, request.opening.max_length))
+        if size <= lease.size:
+            return True
+        if shortfall := self.caches.shortfall(lease, size):
+            place = self.requests.index(request)
+            idle = [old for old in self.requests[:place] if not old.ready and now - old.last_pass_at > _IDLE_EVICTION_S]
+            others = [*self.requests[place + 1 :], *idle]
+            victims = [(other, other.lease) for other in others if other.lease and other not in self._in_flight]
+            if sum(held.size for _, held in victims) < shortfall:
                 return False
-            while self._caches.shortfall(job.lease, length):
-                self._evict(victims.pop())
-        self._caches.grow(job.lease, length)
+            while self.caches.shortfall(lease, size):
+                victim, held = victims.pop()
+                self.totals.evictions += held.size > 0
+                self.caches.drop(held)
+                victim.lose_cache()
+        self.caches.grow(lease, size)
         return True
 
-    def _evict(self, job: Job) -> None:
-        if job.lease:
-            self.evictions += job.lease.size > 0
-            self._caches.drop(job.lease)
-        job.lease = None
-        job.request.lose_cache()
+    def _return_cache(self, request: Request, park: bool) -> None:
+        if request.lease and park:
+            self.caches.park(request.lease, request.tokens[: request.cached])
+        elif request.lease:
+            self.caches.drop(request.lease)
+        request.lease = None
+
+
+def run_pass(backend: Backend, batch: Batch) -> Decisions:
+    """Run the model, judge the guesses, and keep in each cache the path that stands."""
+    all_draws = backend.run(list(batch.values()))
+    scored = [(request, rows, draws) for (request, rows), draws in zip(batch.items(), all_draws, strict=True)]
+    # Every verdict comes before any cache changes, so a pass that fails can be run again.
+    verdicts = [(request, rows, *request.decide(rows, draws)) for request, rows, draws in scored if rows.parents]
+    decisions: Decisions = {request: [] for request in batch}
+    for request, rows, path, tokens in verdicts:
+        backend.keep(rows, path)
+        decisions[request] = tokens
+    return decisions
+
+
+def _merge(offers: list[Iterator[Offer]]) -> Iterator[tuple[int, Offer]]:
+    """All hints worth running, likeliest first, each with the index of its offer."""
+    heads = [(-hint[0], index, hint) for index, offer in enumerate(offers) if (hint := next(offer, None))]
+    heapq.heapify(heads)
+    while heads and heads[0][0] < -_MIN_CHANCE:
+        _, index, hint = heads[0]
+        yield index, hint
+        if following := next(offers[index], None):
+            heapq.heapreplace(heads, (-following[0], index, following))
+        else:
+            heapq.heappop(heads)
+
+
+def _accepted(rows: Rows, decided: list[int], committed: int) -> int:
+    """All but the last of the tokens decided were guessed. So was that one, if a round ran to the text's limit."""
+    whole = len(decided) <= len(rows.proposals) and decided[-1] == rows.proposals[len(decided) - 1].token
+    return min(committed, len(decided) - 1 + whole)

@@ -12,45 +12,59 @@ from sqs_core.prefix import shared_prefix
 class Lease:
     cache: Any
     owner: int  # The API key. Timing would show one key what another had asked, so caches never cross keys.
-    repeatable: bool  # Whether every entry came from a padded pass.
+    repeatable: bool  # Whether every entry came from a repeatable request.
     size: int = 0  # Bytes.
     tokens: Sequence[int] = ()  # What it holds, while it is parked.
 
 
 class Caches:
-    def __init__(self, backend: Backend, budget: int, max_parked: int, release: Callable[[Any], object]) -> None:
-        self.budget, self.used = budget, 0
-        self._backend, self._max_parked, self._release = backend, max_parked, release
+    """The caches of one rank. `release` hands one back to the backend."""
+
+    def __init__(
+        self, backend: Backend, budget: int, max_parked: int, release: Callable[[Any], object], rank: int = 0
+    ) -> None:
+        self.budget = budget
+        self.used = 0
+        self._backend = backend
+        self._max_parked = max_parked
+        self._release = release
+        self._rank = rank
         self._parked: list[Lease] = []  # Of requests that have ended, oldest first.
 
     @property
     def parked_bytes(self) -> int:
         return sum(lease.size for lease in self._parked)
 
-    def take(self, owner: int, tokens: Sequence[int], repeatable: bool) -> tuple[Lease, int]:
-        """Return a cache for `tokens`, and how many of them it already holds."""
-        best, shared = None, 0
+    def match(self, owner: int, tokens: Sequence[int], repeatable: bool) -> tuple[Lease | None, int]:
+        """The parked cache that holds the most of `tokens`, and how many of them it saves."""
+        best, saved = None, 0
         for lease in self._parked:
             if lease.owner == owner and lease.repeatable >= repeatable:
-                count = shared_prefix(lease.tokens, tokens)
+                shared = shared_prefix(lease.tokens, tokens)
+                count = min(shared, len(tokens) - 1)  # The last token is run again, for its logits.
                 # Taking a cache ends its use to the chat that it came from, so most of it must be of use here.
-                if count > shared and 2 * count >= len(lease.tokens):
-                    best, shared = lease, count
-        if best is None:
-            return Lease(self._backend.open(), owner, repeatable), 0
-        self._parked.remove(best)
-        best.repeatable, best.tokens = repeatable, ()
-        return best, min(shared, len(tokens) - 1)
+                if count > saved and 2 * shared >= len(lease.tokens) and self._backend.can_rewind(lease.cache, count):
+                    best, saved = lease, count
+        return best, saved
 
-    def shortfall(self, lease: Lease, length: int) -> int:
-        """The bytes that running requests must give up before `lease` can hold `length` tokens."""
-        growth = max(0, self._backend.cache_bytes(length) - lease.size)
-        over = self.used + growth - self.budget
+    def take(self, owner: int, tokens: Sequence[int], repeatable: bool) -> tuple[Lease, int]:
+        """Return a cache for `tokens`, and how many of them it already holds."""
+        lease, saved = self.match(owner, tokens, repeatable)
+        if lease is None:
+            return Lease(self._backend.open(self._rank), owner, repeatable), 0
+        self._parked.remove(lease)
+        lease.repeatable = repeatable
+        lease.tokens = ()
+        return lease, saved
+
+    def shortfall(self, lease: Lease, size: int) -> int:
+        """The bytes that running requests must give up before `lease` can grow to `size`."""
+        over = self.used + size - lease.size - self.budget
         return max(0, over - self.parked_bytes) if over > 0 else 0
 
-    def grow(self, lease: Lease, length: int) -> None:
-        size = max(lease.size, self._backend.cache_bytes(length))
-        self.used, lease.size = self.used + size - lease.size, size
+    def grow(self, lease: Lease, size: int) -> None:
+        self.used += size - lease.size
+        lease.size = size
         while self.used > self.budget and self._parked:
             self.drop(self._parked.pop(0))
 

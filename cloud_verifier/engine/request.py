@@ -1,32 +1,20 @@
 """The verifier's side of one request, as a state machine with no sockets, threads or clock."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections import deque
+from collections.abc import Iterator, Sequence
 
-from cloud_verifier.engine.hints import HintTree
+from cloud_verifier.backends import Rows, chain
+from cloud_verifier.engine.caches import Lease
+from cloud_verifier.engine.hints import HintTree, Offer
 from sqs_core.lattice import Proposal
-from sqs_core.noise import text_hash
-from sqs_core.verify import Rows, follow_hints, verify_round
+from sqs_core.noise import position_key, text_hash
+from sqs_core.verify import Draws, follow_hints, resample_keys, verify_round
 from sqs_core.wire import messages as m
 from sqs_core.wire.codec import Codec, type_of
 from sqs_core.wire.errors import Code, ProtocolError
 from sqs_core.wire.info import Info
 
-
-@dataclass(frozen=True)
-class Plan:
-    """What a request asks of one pass. `decide` touches no state, so it can run beside the model."""
-
-    tokens: Sequence[int]
-    start: int
-    scored: int = 0
-    guessed: tuple[int, ...] = ()  # The drafted tokens or hints that the pass checks.
-    decide: Callable[[Rows], list[int]] = lambda _: []
-
-    @property
-    def rows(self) -> int:
-        return len(self.tokens) - self.start
+_MAX_UNSENT = 16  # Messages. A reader this far behind gets no passes until it catches up.
 
 
 def read_open(frame: bytes, info: Info) -> m.Open:
@@ -48,18 +36,26 @@ def read_open(frame: bytes, info: Info) -> m.Open:
 
 
 class Request:
-    def __init__(self, opening: m.Open, info: Info, mode: m.Mode) -> None:
-        self.opening, self.mode = opening, mode
+    def __init__(self, opening: m.Open, info: Info, mode: m.Mode, owner: int = 0) -> None:
+        self.opening = opening
+        self.mode = mode
+        self.owner = owner
         self.codec = Codec(opening.vocabulary, opening.resolution)
         self.tokens = list(opening.tokens)
-        self.cached = 0  # How many of the tokens are in the KV cache.
         self.finish = m.Finish.NO
+        self.unsent = deque[m.Downlink]()
+        self.lease: Lease | None = None
+        self.cached = 0  # How many of the tokens are in the lease's cache.
+        self.last_pass = -1
+        self.last_pass_at = 0.0
         self._ends = () if opening.ignore_eos else info.vocabulary.end_tokens
-        self._text = text_hash(self.tokens) if mode == m.Mode.ROUNDS else 0
+        self._prefix_hash = text_hash(self.tokens) if mode == m.Mode.ROUNDS else 0
         self._round: list[Proposal] = []
-        self._round_complete = self._evicted = False
+        self._round_complete = False
+        self._evicted = False
         self._hints = HintTree(len(self.tokens))
-        self._frames, self._heard_at = 0, 0.0
+        self._frames = 0  # Of hints.
+        self._heard_at = 0.0
 
     @property
     def backlog(self) -> int:
@@ -68,21 +64,28 @@ class Request:
 
     @property
     def can_decide(self) -> bool:
-        return self.mode == m.Mode.STREAM or self._round_complete
+        return self._round_complete or self.mode == m.Mode.STREAM
 
     @property
     def wants_pass(self) -> bool:
         return not self.finish and (self.can_decide or (self.backlog > 0 and not self._evicted))
 
+    @property
+    def ready(self) -> bool:
+        return self.wants_pass and len(self.unsent) < _MAX_UNSENT
+
     def lose_cache(self) -> None:
         """From now on it is rebuilt only when a round needs it, or an idle request would take its memory back."""
-        self.cached, self._evicted = 0, True
+        self.lease = None
+        self.cached = 0
+        self._evicted = True
 
     def receive(self, frame: bytes, now: float) -> None:
         match message := self.codec.decode(frame):
             case m.Hints() if self.mode == m.Mode.STREAM:
                 self._hints.add(message)
-                self._frames, self._heard_at = self._frames + 1, now
+                self._frames += 1
+                self._heard_at = now
             case m.Draft() if not self.can_decide:
                 if message.position != (len(self.tokens) + len(self._round)) % 256:
                     raise ProtocolError(Code.OUT_OF_ORDER, "this Draft does not start where the text ends")
@@ -95,43 +98,79 @@ class Request:
             case _:
                 raise ProtocolError(Code.OUT_OF_ORDER, f"{type(message).__name__} is not allowed now")
 
-    def offer(self) -> tuple[list[int], list[float]]:
-        """The hints that the next pass could run, and the chance that each stands. None may delay a first token."""
-        if self.mode != m.Mode.STREAM or self.backlog or len(self.tokens) == self.opening.prompt_length:
-            return [], []
-        return self._hints.offer(self._room - 1)
-
-    def plan(self, chunk: int, hints: Sequence[int] = ()) -> Plan:
-        """Plan a pass with at most `chunk` rows of prefill."""
+    def plan(self, chunk: int) -> Rows:
+        """The rows of its next pass, with at most `chunk` of prefill, and as yet no hints."""
+        assert self.lease is not None
+        opening = self.opening
+        rows = Rows(self.lease.cache, self.tokens, self.cached, ())
+        rows.sampling = opening.sampling
+        rows.prompt_length = opening.prompt_length
+        rows.repeatable = opening.repeatable
         if self.backlog > chunk or not self.can_decide:
-            return Plan(self.tokens[: self.cached + min(chunk, self.backlog)], self.cached)
-        seed = self.opening.seed
-        if self.mode == m.Mode.STREAM:
-            guessed = tuple(hints)
-            decide = partial(follow_hints, hints=guessed, seed=seed, position=len(self.tokens))
+            rows.tokens = self.tokens[self.cached : self.cached + min(chunk, self.backlog)]
+        elif self.mode == m.Mode.STREAM:
+            rows.tokens = self.tokens[self.cached :]
+            rows.parents = chain(1)
+            rows.keys = [position_key(opening.seed, len(self.tokens))]
         else:
-            guessed = tuple(proposal.token for proposal in self._round[: self._room])
-            decide = partial(verify_round, proposals=tuple(self._round), seed=seed, text=self._text)
-        fed = guessed[: self._room - 1]  # The text's last token needs no row of its own.
-        return Plan([*self.tokens, *fed], self.cached, len(fed) + 1, guessed, decide)
+            rows.proposals = self._round[: self._room]
+            fed = self._round[: self._room - 1]  # The text's last token needs no row of its own.
+            rows.tokens = self.tokens[self.cached :] + [proposal.token for proposal in fed]
+            rows.parents = chain(len(fed) + 1)
+            rows.keys = resample_keys(fed, opening.seed, self._prefix_hash)
+        return rows
 
-    def apply(self, plan: Plan, decided: Sequence[int], now: float) -> m.Verdict | m.Tokens | None:
-        """Commit what a pass decided, and return the message that tells the edge."""
-        if not plan.scored:
-            self.cached = len(plan.tokens)
-            return None
-        stop = next((index for index, token in enumerate(decided) if token in self._ends), None)
-        tokens = tuple(decided if stop is None else decided[: stop + 1])
+    def offer(self, branching: bool) -> Iterator[Offer]:
+        """The hints that the next pass could run, likeliest first. None may delay a first token."""
+        if self.mode != m.Mode.STREAM or self.backlog or len(self.tokens) == self.opening.prompt_length:
+            return iter(())
+        limit = min(self._room - 1, m.MAX_ROUND)
+        return self._hints.best_tree(limit) if branching else self._hints.best_chain(limit)
+
+    def add_hints(self, rows: Rows, hints: Sequence[Offer]) -> None:
+        """Hang the first hints of an offer under the one row that was planned."""
+        depths = [0]
+        keys_by_depth = list(rows.keys)
+        for _, _, parent in hints:
+            depths.append(depth := depths[parent] + 1)
+            if depth == len(keys_by_depth):
+                keys_by_depth.append(position_key(self.opening.seed, len(self.tokens) + depth))
+        _, tokens, parents = zip(*hints, strict=True)
+        rows.tokens = (*rows.tokens, *tokens)
+        rows.parents = (-1, *parents)
+        rows.keys = [keys_by_depth[depth] for depth in depths]
+
+    def decide(self, rows: Rows, draws: Draws) -> tuple[Sequence[int], list[int]]:
+        """Return the scored rows to keep, and the tokens to commit. It changes nothing, so any thread may call it."""
+        if self.mode == m.Mode.STREAM:
+            return follow_hints(draws, rows.guesses, rows.parents)
+        tokens = verify_round(draws, rows.scored, rows.proposals, self.opening.seed, self._prefix_hash)
+        return range(len(tokens)), tokens
+
+    def commit(self, rows: Rows, tokens: list[int], now: float) -> int:
+        """Take in what a pass decided, queue the message that tells the edge, and return how many tokens stand."""
+        if not tokens:
+            self.cached = rows.end
+            return 0
+        for index, token in enumerate(tokens):
+            if token in self._ends:
+                tokens = tokens[: index + 1]
+                self.finish = m.Finish.STOP
+                break
         self.tokens += tokens
         self.cached = len(self.tokens) - 1
         self._hints.commit(tokens)
-        self.finish = m.Finish.STOP if stop is not None else m.Finish.NO if self._room else m.Finish.LENGTH
+        if not self._room and not self.finish:
+            self.finish = m.Finish.LENGTH
         if self.mode == m.Mode.STREAM:
             held_ms = min(m.MAX_HELD_MS, int(1000 * (now - self._heard_at))) if self._frames else 0
-            return m.Tokens(tokens, len(plan.guessed), self._frames % 256, held_ms, self.finish)
-        self._text = text_hash(tokens, self._text)
-        self._round, self._round_complete = [], False
-        return m.Verdict(len(tokens) - 1, tokens[-1], self.finish)
+            self.unsent.append(m.Tokens(tuple(tokens), rows.scored - 1, self._frames % 256, held_ms, self.finish))
+        else:
+            self._prefix_hash = text_hash(tokens, self._prefix_hash)
+            self._round = []
+            self._round_complete = False
+            self.unsent.append(m.Verdict(len(tokens) - 1, tokens[-1], self.finish))
+        return len(tokens)
 
     @property
     def _room(self) -> int:

@@ -7,8 +7,7 @@ from contextlib import suppress
 
 from aiohttp import WSCloseCode, WSMsgType, web
 
-from cloud_verifier.engine.batcher import Job
-from cloud_verifier.engine.request import read_open
+from cloud_verifier.engine.request import Request, read_open
 from cloud_verifier.serving.limits import Limits
 from cloud_verifier.serving.metrics import Metrics
 from cloud_verifier.serving.scheduler import Scheduler
@@ -42,31 +41,36 @@ class Connection:
     def __init__(
         self, socket: Socket, owner: int, scheduler: Scheduler, limits: Limits, metrics: Metrics, throttle: Throttle
     ) -> None:
-        self._socket, self._owner, self._scheduler = socket, owner, scheduler
-        self._limits, self._metrics, self._throttle = limits, metrics, throttle
+        self._socket = socket
+        self._owner = owner
+        self._scheduler = scheduler
+        self._limits = limits
+        self._metrics = metrics
+        self._throttle = throttle
         self._outcome = "disconnected"
 
     async def serve(self, info: Info) -> None:
-        started, job = time.monotonic(), None
+        started = time.monotonic()
+        request = None
         try:
             if (frame := await self._first_frame()) is not None:
                 async with self._throttle.turn(self._owner):
-                    job, news = self._scheduler.admit(read_open(frame, info), info, self._owner)
-                await self._carry(job, news)
+                    request, news = self._scheduler.admit(read_open(frame, info), info, self._owner)
+                await self._carry(request, news)
         except ProtocolError as error:
             self._outcome = Code(error.code).name.lower()
             with suppress(ConnectionError):
                 await self._send(_refusal(error))
         finally:  # This task is cancelled if the edge hangs up.
-            self._record(job, time.monotonic() - started)
+            self._record(request, time.monotonic() - started)
         await self._socket.close()
 
-    def _record(self, job: Job | None, seconds: float) -> None:
+    def _record(self, request: Request | None, seconds: float) -> None:
         self._metrics.requests.labels(self._outcome).inc()
         self._metrics.request_seconds.observe(seconds)
         fields: dict[str, object] = {"outcome": self._outcome, "key": self._owner, "seconds": round(seconds, 3)}
-        if job:
-            request, opening = job.request, job.request.opening
+        if request:
+            opening = request.opening
             fields |= {"request": f"{opening.request_id:032x}", "mode": request.mode.name.lower()}
             fields |= {"prompt_tokens": opening.prompt_length, "tokens": len(request.tokens) - len(opening.tokens)}
         _log.info("request", extra={"fields": fields})
@@ -87,21 +91,21 @@ class Connection:
         self._metrics.uplink_bytes.inc(len(message.data))
         return bytes(message.data)
 
-    async def _carry(self, job: Job, news: asyncio.Event) -> None:
+    async def _carry(self, request: Request, news: asyncio.Event) -> None:
         # aiohttp answers pings only while something reads, so reading goes on through the longest pass.
-        reader, writer = asyncio.create_task(self._read(job)), asyncio.create_task(self._write(job, news))
+        reader, writer = asyncio.create_task(self._read(request)), asyncio.create_task(self._write(request, news))
         try:
             done, _ = await asyncio.wait([reader, writer], return_when=asyncio.FIRST_COMPLETED)
             with suppress(ConnectionError):
                 done.pop().result()
         finally:
             # An edge that said goodbye may be back with its next turn. One that vanished frees its cache.
-            self._scheduler.end(job, park=self._socket.close_code == WSCloseCode.OK)
+            self._scheduler.end(request, park=self._socket.close_code == WSCloseCode.OK)
             reader.cancel()
             writer.cancel()
             await asyncio.gather(reader, writer, return_exceptions=True)
 
-    async def _read(self, job: Job) -> None:
+    async def _read(self, request: Request) -> None:
         rate = self._limits.hint_frames_per_s
         paid_until = 0.0  # A leaky bucket: each frame of hints is charged 1/rate seconds.
         while True:
@@ -112,26 +116,26 @@ class Connection:
                 if type_of(frame) is m.Hints and (paid_until := max(paid_until, now) + 1 / rate) > now + 1:
                     raise ProtocolError(Code.TOO_FAST, f"more than {rate} frames of hints a second", retry_after=1)
                 async with self._throttle.turn(self._owner):
-                    if job in self._scheduler.jobs:
-                        job.request.receive(frame, now)
+                    if request in self._scheduler.requests:
+                        request.receive(frame, now)
                         self._scheduler.wake()
             except ProtocolError as error:
-                self._scheduler.fail(job, error)
+                self._scheduler.fail(request, error)
             await asyncio.sleep(0)  # A flood of buffered frames must not hold the loop.
 
-    async def _write(self, job: Job, news: asyncio.Event) -> None:
+    async def _write(self, request: Request, news: asyncio.Event) -> None:
         opened: float | None = time.monotonic()
         while True:
             try:
                 await asyncio.wait_for(news.wait(), self._limits.idle_s)
             except asyncio.TimeoutError:
-                if not job.request.wants_pass:
+                if not request.wants_pass:
                     idle = ProtocolError(Code.IDLE, f"no round came for {self._limits.idle_s:g} s", retry_after=0.1)
-                    self._scheduler.fail(job, idle)
+                    self._scheduler.fail(request, idle)
             news.clear()
-            while job.unsent:
-                message = job.unsent.popleft()
-                await self._send(job.request.codec.encode(message))
+            while request.unsent:
+                message = request.unsent.popleft()
+                await self._send(request.codec.encode(message))
                 self._scheduler.wake()
                 if isinstance(message, m.Failure):
                     self._outcome = Code(message.code).name.lower()

@@ -1,146 +1,165 @@
-"""Runs passes back to back on one worker thread, for as long as any request wants one."""
+"""Runs passes back to back on worker threads, for as long as any request wants one."""
 
 import asyncio
 import logging
 import time
+from collections.abc import Mapping
 from concurrent.futures import Executor
+from functools import partial
 
-from cloud_verifier.backends import Backend, Work
-from cloud_verifier.engine.batcher import Batch, Batcher, Job, padded_rows
+from cloud_verifier.backends import Backend, Rows, chain
+from cloud_verifier.engine.batcher import Batch, Batcher, Decisions, run_pass
 from cloud_verifier.engine.caches import Caches
 from cloud_verifier.engine.costs import PassCosts
-from cloud_verifier.engine.request import Plan, Request
+from cloud_verifier.engine.request import Request
 from cloud_verifier.serving.limits import Limits
 from cloud_verifier.serving.metrics import Metrics
 from sqs_core.errors import ModelError
-from sqs_core.sampling import Sampling
 from sqs_core.wire import messages as m
 from sqs_core.wire.errors import Code, ProtocolError
 from sqs_core.wire.info import Info
 
 _log = logging.getLogger(__name__)
 
-_CALIBRATION_ROWS = (1, 2, 3, 4, 6, 8, 16)
-
-
-def calibrate(backend: Backend) -> PassCosts:
-    """Time passes of several sizes, which also warms the backend up."""
-    cache, measured = backend.open(), dict[int, float]()
-    sizes = [rows for rows in _CALIBRATION_ROWS if rows < max(3, backend.info.context_length)]
-    for rows in [*reversed(sizes), *sizes]:
-        started = time.perf_counter()
-        (scored,) = backend.run([Work(cache, [1] * rows, 0, rows, Sampling(), 1)])
-        scored.draw(0, key=0)
-        measured[rows] = min(time.perf_counter() - started, measured.get(rows, float("inf")))
-    backend.release(cache)
-    return PassCosts(measured)
+_Failures = dict[Request, ProtocolError]
 
 
 class Scheduler:
     """All methods but `_execute` and `_probe` belong to the event loop."""
 
-    def __init__(self, backend: Backend, costs: PassCosts, limits: Limits, worker: Executor, metrics: Metrics) -> None:
-        self._backend, self._costs, self._worker, self._metrics = backend, costs, worker, metrics
-        # The worker takes tasks in order, so a cache is never released under a running pass.
-        self._caches = Caches(
-            backend, limits.cache_bytes, limits.kept_caches, lambda c: worker.submit(backend.release, c)
-        )
-        self._batcher = Batcher(backend, costs, self._caches)
+    def __init__(
+        self, backend: Backend, measured: Mapping[int, float], limits: Limits, workers: Executor, metrics: Metrics
+    ) -> None:
+        """`measured` is from `calibrate`. `workers` has a thread for each pass that can be in flight."""
+        self._backend = backend
+        self._workers = workers
+        self._metrics = metrics
+        caches = partial(Caches, backend, limits.cache_bytes, limits.kept_caches, self._release)
+        self._batchers = [Batcher(backend, PassCosts(measured), caches(rank)) for rank in range(backend.ranks)]
         self._wake = asyncio.Event()
-        self._news: dict[Job, asyncio.Event] = {}
-        metrics.watch(self._batcher, self._caches)
+        self._news: dict[Request, asyncio.Event] = {}
+        self.requests: dict[Request, Batcher] = {}
+        metrics.watch(self._batchers)
 
-    @property
-    def jobs(self) -> list[Job]:
-        return self._batcher.jobs
-
-    def admit(self, opening: m.Open, info: Info, owner: int) -> tuple[Job, asyncio.Event]:
-        """Start a request. The event is set whenever the job has unsent messages."""
-        for old in self.jobs:
-            if (old.owner, old.request.opening.request_id) == (owner, opening.request_id):
+    def admit(self, opening: m.Open, info: Info, owner: int) -> tuple[Request, asyncio.Event]:
+        """Start a request. The event is set whenever it has unsent messages."""
+        for old in self.requests:
+            if (old.owner, old.opening.request_id) == (owner, opening.request_id):
                 self.fail(old, ProtocolError(Code.REPLACED, "the request was resumed on another connection"), park=True)
                 break
-        mode = self._batcher.advice() if opening.mode == m.Mode.EITHER else opening.mode
-        job = Job(Request(opening, info, mode), owner)
-        self._batcher.add(job)
-        self._news[job] = asyncio.Event()
-        rows = min(len(self.jobs), self._backend.max_requests)
-        seconds = self._costs.seconds(rows), self._costs.row_seconds(rows)
-        self._tell(job, m.Ready(mode, *(min(int(1e6 * value), 2**32 - 1) for value in seconds)))
+        batcher = self._choose_rank(opening, owner)
+        request = Request(opening, info, batcher.advice() if opening.mode == m.Mode.EITHER else opening.mode, owner)
+        batcher.add(request)
+        self.requests[request] = batcher
+        self._news[request] = asyncio.Event()
+        rows = min(len(batcher.requests), self._backend.max_requests)
+        seconds = batcher.costs.seconds(rows), batcher.costs.row_seconds(rows)
+        self._tell(request, m.Ready(request.mode, *(min(int(1e6 * value), 2**32 - 1) for value in seconds)))
         self.wake()
-        return job, self._news[job]
+        return request, self._news[request]
 
     def wake(self) -> None:
         self._wake.set()
 
-    def fail(self, job: Job, error: ProtocolError, *, park: bool = False) -> None:
-        if job in self._news:
-            self._tell(job, m.Failure(error.code, str(error), int(1000 * error.retry_after)))
-            self.end(job, park=park)
+    def fail(self, request: Request, error: ProtocolError, *, park: bool = False) -> None:
+        if request in self.requests:
+            self._tell(request, m.Failure(error.code, str(error), int(1000 * error.retry_after)))
+            self.end(request, park=park)
 
-    def end(self, job: Job, *, park: bool = False) -> None:
-        if self._news.pop(job, None):
-            self._batcher.remove(job, park=park)
+    def end(self, request: Request, *, park: bool = False) -> None:
+        if batcher := self.requests.pop(request, None):
+            del self._news[request]
+            batcher.remove(request, park=park)
             self.wake()
 
     async def run(self) -> None:
+        """Return only by raising, when no pass can be run any more."""
+        stages = range(self._backend.stages)
+        loops = [asyncio.create_task(self._run_passes(batcher)) for batcher in self._batchers for _ in stages]
+        try:
+            await asyncio.gather(*loops)
+        finally:
+            for each in loops:
+                each.cancel()
+
+    def _release(self, cache: object) -> None:
+        self._workers.submit(self._backend.release, cache)
+
+    def _choose_rank(self, opening: m.Open, owner: int) -> Batcher:
+        """The least busy rank, unless another would save over a chunk of prefill for each request more that it has."""
+        if len(self._batchers) == 1:
+            return self._batchers[0]
+
+        def cost(batcher: Batcher) -> int:
+            _, saved = batcher.caches.match(owner, opening.tokens, opening.repeatable)
+            return len(batcher.requests) * self._backend.chunk - saved
+
+        return min(self._batchers, key=cost)
+
+    async def _run_passes(self, batcher: Batcher) -> None:
         loop = asyncio.get_running_loop()
         while True:
-            self._wake.clear()
-            before, batch = self._batcher.evictions, self._batcher.next_batch(time.monotonic())
-            self._metrics.evictions.inc(self._batcher.evictions - before)
-            if not batch:
-                if any(job.ready for job in self.jobs):  # It waits for memory, which an idle request may soon yield.
-                    loop.call_later(1, self.wake)
+            if not (batch := batcher.next_batch(time.monotonic())):
+                if any(request.ready for request in batcher.requests):
+                    loop.call_later(1, self.wake)  # It may be waiting for memory, which an idle request will yield.
+                self._wake.clear()
                 await self._wake.wait()
                 continue
             started = time.perf_counter()
-            tasks = [(job.work(plan), plan) for job, plan in batch]
-            outcomes = await loop.run_in_executor(self._worker, self._execute, tasks)
-            self._settle(batch, outcomes, time.perf_counter() - started)
+            decisions, failures = await loop.run_in_executor(self._workers, self._execute, batch)
+            seconds = time.perf_counter() - started
+            self._metrics.pass_seconds.observe(seconds)
+            batcher.commit(batch, decisions, seconds, time.monotonic())
+            self._announce(batcher, batch, failures)
             await asyncio.sleep(0)  # Replies leave, and frames that have arrived count, before the next pass.
 
-    def _execute(self, tasks: list[tuple[Work, Plan]]) -> list[list[int] | ProtocolError]:
+    def _execute(self, batch: Batch) -> tuple[Decisions, _Failures]:
         try:
-            scored = self._backend.run([work for work, _ in tasks])
-            return [plan.decide(rows) for (_, plan), rows in zip(tasks, scored, strict=True)]
+            return run_pass(self._backend, batch), {}
         except Exception as error:  # A pass may fail its own requests, but no others.
-            if len(tasks) == 1:
+            if len(batch) == 1:
                 if (failure := _failure(error)).code == Code.MODEL_FAILED and not isinstance(error, ModelError):
                     self._probe()
-                return [failure]
-        return [outcome for task in tasks for outcome in self._execute([task])]
+                return {}, dict.fromkeys(batch, failure)
+        decisions: Decisions = {}
+        failures: _Failures = {}
+        for request, rows in batch.items():
+            decided, failed = self._execute({request: rows})
+            decisions |= decided
+            failures |= failed
+        return decisions, failures
 
     def _probe(self) -> None:
         """Raise if the backend can run nothing any more, as after some CUDA errors. Only a restart mends that."""
-        self._backend.run([Work(cache := self._backend.open(), [0], 0, 1, Sampling(), 1)])
-        self._backend.release(cache)
+        cache = self._backend.open()
+        try:
+            self._backend.run([Rows(cache, [0], 0, [0], chain(1), [0])])
+        except MemoryError:  # Requests may hold every page.
+            pass
+        finally:
+            self._backend.release(cache)
 
-    def _settle(self, batch: Batch, outcomes: list[list[int] | ProtocolError], seconds: float) -> None:
-        rows = sum(padded_rows(job, plan) for job, plan in batch)
-        self._metrics.count_pass(rows, seconds)
-        if all(plan.rows == plan.scored for _, plan in batch) and all(isinstance(each, list) for each in outcomes):
-            self._costs.observe(rows, seconds)
-        for (job, plan), outcome in zip(batch, outcomes, strict=True):
-            if isinstance(outcome, ProtocolError):
-                if outcome.code in (Code.OVERLOADED, Code.UNAVAILABLE):  # They are in the way, or lost.
-                    self._caches.drop_parked()
-                self.fail(job, outcome)
-            elif job in self._news and (message := job.request.apply(plan, outcome, time.monotonic())):
-                self._metrics.count_tokens(plan.guessed, job.request.tokens[len(plan.tokens) - plan.scored + 1 :])
-                self._tell(job, message)
-                if job.request.finish:
-                    self.end(job, park=True)
+    def _announce(self, batcher: Batcher, batch: Batch, failures: _Failures) -> None:
+        for request, failure in failures.items():
+            if failure.code in (Code.OVERLOADED, Code.UNAVAILABLE):  # They are in the way, or lost.
+                batcher.caches.drop_parked()
+            self.fail(request, failure)
+        for request in batch:
+            if request.unsent and (news := self._news.get(request)):
+                news.set()
+                if request.finish:
+                    self.end(request, park=True)
+        self.wake()  # Another stage may be waiting for these requests.
 
-    def _tell(self, job: Job, message: m.Downlink) -> None:
-        job.unsent.append(message)
-        self._news[job].set()
+    def _tell(self, request: Request, message: m.Downlink) -> None:
+        request.unsent.append(message)
+        self._news[request].set()
 
 
 def _failure(error: Exception) -> ProtocolError:
     if isinstance(error, ProtocolError):
         return error
-    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":  # torch's, from a draw.
+    if isinstance(error, MemoryError):
         _log.warning("out of memory")
         return ProtocolError(Code.OVERLOADED, "the verifier is out of memory", retry_after=1)
     if isinstance(error, ModelError):

@@ -12,10 +12,11 @@ from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from cloud_verifier.backends import Backend
+from cloud_verifier.serving.calibration import calibrate
 from cloud_verifier.serving.connection import Connection, Socket
 from cloud_verifier.serving.limits import Limits
 from cloud_verifier.serving.metrics import Metrics
-from cloud_verifier.serving.scheduler import Scheduler, calibrate
+from cloud_verifier.serving.scheduler import Scheduler
 from cloud_verifier.serving.throttle import Throttle
 from sqs_core.errors import InputError, ModelError
 from sqs_core.lattice import MAX_RESOLUTION, MAX_SUPPORT
@@ -47,8 +48,11 @@ class Verifier:
     """Serve `app`, and call `load`. Until that returns, and again from `drain` on, the routes answer 503."""
 
     def __init__(self, limits: Limits, keys: Collection[str] = (), no_auth: bool = False) -> None:
-        self._limits, self._keys, self._no_auth = limits, Keys(keys), no_auth
-        self._metrics, self._throttle = Metrics(), Throttle()
+        self._limits = limits
+        self._keys = Keys(keys)
+        self._no_auth = no_auth
+        self._metrics = Metrics()
+        self._throttle = Throttle()
         self._worker = ThreadPoolExecutor(1, "model")
         self._loaded: _Loaded | None = None
         self._draining = False
@@ -67,12 +71,14 @@ class Verifier:
         backend = await loop.run_in_executor(self._worker, make_backend)
         if backend.info.vocabulary.size > m.MAX_VOCABULARY:
             raise ModelError(f"a vocabulary of {backend.info.vocabulary.size} is over the limit of {m.MAX_VOCABULARY}")
-        costs = await loop.run_in_executor(self._worker, calibrate, backend)
-        budget = self._limits.cache_bytes or backend.cache_budget()
+        budget = await loop.run_in_executor(self._worker, backend.reserve, self._limits.cache_bytes)
         context = _longest_text(backend, budget)
+        measured = await loop.run_in_executor(self._worker, calibrate, backend, budget, context)
+        if (in_flight := backend.ranks * backend.stages) > 1:
+            self._worker = ThreadPoolExecutor(in_flight, "model")
         limits = replace(self._limits, cache_bytes=budget, prompt_tokens=min(self._limits.prompt_tokens, context - 1))
         info = replace(backend.info, context_length=context, limits=asdict(limits) | _WIRE_LIMITS)
-        scheduler = Scheduler(backend, costs, limits, self._worker, self._metrics)
+        scheduler = Scheduler(backend, measured, limits, self._worker, self._metrics)
         self._loaded = _Loaded(info, backend, scheduler, asyncio.create_task(scheduler.run()))
         return info
 
@@ -96,8 +102,8 @@ class Verifier:
         self._draining = True
         if self._loaded:
             self._loaded.passes.cancel()
-            for job in list(self._loaded.scheduler.jobs):
-                self._loaded.scheduler.fail(job, ProtocolError(Code.UNAVAILABLE, "the verifier is stopping", 0.1))
+            for request in list(self._loaded.scheduler.requests):
+                self._loaded.scheduler.fail(request, ProtocolError(Code.UNAVAILABLE, "the verifier is stopping", 0.1))
             await asyncio.sleep(0)
 
     @web.middleware

@@ -81,6 +81,7 @@ class Paper:
         runs, names = [journal[name] for name in plan], {f"replay at T = {t:g}": t for t in self.temperatures}
         if any(name not in journal for name in names):
             target = load(Target(self.pair.target))
+            target.reserve()
             await journal.complete([(name, partial(self._replay, target, runs, t)) for name, t in names.items()])
         return runs, [journal[name] for name in names]
 

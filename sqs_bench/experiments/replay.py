@@ -1,16 +1,17 @@
 """What a sparsifier would do on a given text, worked out from both models' distributions with no sampling noise."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from cloud_verifier.backends import Backend, Work
+from cloud_verifier.backends import Backend, Rows, chain
 from edge_runtime.drafting.model import DraftModel
 from sqs_core.lattice import quantise
 from sqs_core.sampling import Floats, Sampling, distribution, largest
 from sqs_core.sparsify import Sparsifier, dropped_mass
 from sqs_core.wire.combinatorial import proposal_bits
+from sqs_core.wire.messages import MAX_ROUND
 
 _READ = 1024  # p is read at the draft's likeliest tokens only. No lattice reaches past them.
 
@@ -28,15 +29,29 @@ class Position:
 
 def score(draft: DraftModel, target: Backend, tokens: Sequence[int], count: int, sampling: Sampling) -> list[Position]:
     """Both distributions for each of the last `count` tokens."""
-    cache, fed = target.open(), tokens[:-1]
-    (rows,) = target.run([Work(cache, fed, 0, count, sampling, len(tokens) - count)])
+    fed = tokens[:-1]
     draft.keep(0, [])
     positions = []
-    for row, logits in enumerate(draft.run(fed, count, False, None)):
+    for logits, p in zip(draft.run(fed, count, False, None), _targets(target, fed, count, sampling), strict=True):
         q = distribution(logits, sampling)
-        positions.append(Position(q, {token: rows.probability(row, token) for token in largest(q, _READ).tolist()}))
-    target.release(cache)
+        positions.append(Position(q, {token: float(p[token]) for token in largest(q, _READ).tolist()}))
     return positions
+
+
+def _targets(target: Backend, text: Sequence[int], count: int, sampling: Sampling) -> Iterator[Floats]:
+    """p after each of the last `count` tokens. No penalty applies."""
+    cache = target.open()
+    size = target.info.vocabulary.size
+    for start in range(0, len(text), MAX_ROUND):
+        tokens = text[start : start + MAX_ROUND]
+        scored = min(max(0, start + len(tokens) - (len(text) - count)), len(tokens))
+        (draws,) = target.run([Rows(cache, text, start, tokens, chain(scored), range(scored), top=size)])
+        for row in range(scored):
+            ids, log_probabilities = draws.top(row)
+            logits = np.full(size, -np.inf)
+            logits[ids] = log_probabilities
+            yield distribution(logits, sampling)
+    target.release(cache)
 
 
 def expect(positions: Sequence[Position], sparsifier: Sparsifier, resolution: int) -> dict[str, float]:

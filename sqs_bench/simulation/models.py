@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from cloud_verifier.backends import Work
+from cloud_verifier.backends import Backend, Rows
+from cloud_verifier.backends.samplers.reference import LogitDraws
 from sqs_core.model.vocabulary import Vocabulary
 from sqs_core.sampling import Floats
-from sqs_core.verify import LogitRows, Rows
+from sqs_core.verify import Draws
 from sqs_core.wire.info import Info
 
 Table = Callable[[Sequence[int]], Floats]
@@ -37,36 +38,44 @@ class TableDraft:
         self._cache[start:] = [self._cache[slot] for slot in slots]
 
 
-class TableBackend:
+class TableBackend(Backend):
+    """Its cache, too, holds the tokens themselves."""
+
     tokenizer_json = ""
     max_requests = 8
+    max_rows = 1024
     chunk = 64
-    available = True
 
-    def __init__(self, table: Table, vocabulary: Vocabulary, context: int = 2**16) -> None:
+    def __init__(self, table: Table, vocabulary: Vocabulary, context: int = 2**16, trees: bool = True) -> None:
         self.info = Info("table", "fp64", "numpy", context, "0" * 16, vocabulary)
         self._table = table
+        self._trees = trees
 
-    def cache_budget(self) -> int:
-        return 2**30
+    def reserve(self, cap: int = 0) -> int:
+        return cap or 2**30
 
     def cache_bytes(self, length: int) -> int:
         return length
 
-    def open(self) -> list[int]:
+    def open(self, rank: int = 0) -> list[int]:
         return []
 
     def release(self, cache: list[int]) -> None:
         cache.clear()
 
-    def run(self, batch: Sequence[Work]) -> list[Rows]:
-        rows: list[Rows] = []
-        for work in batch:
-            cache = work.cache
-            cache[work.start :] = work.tokens[work.start :]
-            logits = np.array([self._table(cache[: len(cache) - back]) for back in reversed(range(work.scored))])
-            rows.append(LogitRows(logits, work.sampling, work.tokens, work.prompt_length))
-        return rows
+    def takes_trees(self, requests: int, repeatable: bool) -> bool:
+        return self._trees
+
+    def run(self, batch: Sequence[Rows]) -> Sequence[Draws]:
+        return [LogitDraws(self.logits(rows), rows) for rows in batch]
+
+    def logits(self, rows: Rows) -> Floats:
+        rows.cache[rows.start :] = rows.tokens
+        trunk = rows.cache[: rows.root + 1]
+        return np.array([self._table(trunk + rows.guesses_to(row)) for row in range(rows.scored)])
+
+    def keep(self, rows: Rows, path: Sequence[int]) -> None:
+        rows.cache[rows.root :] = [rows.cache[rows.root + row] for row in path]
 
 
 def made_up_pair(size: int, disagreement: float) -> tuple[Table, Table]:

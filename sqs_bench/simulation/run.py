@@ -7,7 +7,7 @@ from functools import partial
 from itertools import count
 
 from cloud_verifier.backends import Backend
-from cloud_verifier.engine.batcher import Batch, Batcher, Job, padded_rows
+from cloud_verifier.engine.batcher import Batch, Batcher, run_pass
 from cloud_verifier.engine.caches import Caches
 from cloud_verifier.engine.costs import PassCosts
 from cloud_verifier.engine.request import Request, read_open
@@ -55,9 +55,9 @@ class Simulation:
         self._order = count()
         self._exchange = Exchange(opening, self._outcome.stats)
         self._request = Request(read_open(self._exchange.open(), backend.info), backend.info, opening.mode)
-        self._costs = PassCosts({1: timing.target_pass, 2: timing.target_pass + timing.row})
-        self._batcher = Batcher(backend, self._costs, Caches(backend, backend.cache_budget(), 0, backend.release))
-        self._batcher.add(Job(self._request))
+        costs = PassCosts({1: timing.target_pass, 2: timing.target_pass + timing.row})
+        self._batcher = Batcher(backend, costs, Caches(backend, backend.reserve(), 0, backend.release))
+        self._batcher.add(self._request)
         self._edge_busy = self._cloud_busy = False
         self._inbox: list[tuple[m.Ready | m.Verdict | m.Tokens, list[int], float]] = []
         self._drafter: Drafter | None = None
@@ -115,14 +115,15 @@ class Simulation:
     def _cloud(self) -> None:
         if not self._cloud_busy and (batch := self._batcher.next_batch(self._now)):
             self._cloud_busy = True
-            self._after(self._costs.seconds(padded_rows(*batch[0])), partial(self._pass_ends, batch))
+            rows = self._backend.padded(len(batch[self._request].tokens))
+            seconds = self._timing.target_pass + (rows - 1) * self._timing.row
+            self._after(seconds, partial(self._pass_ends, batch, seconds))
 
-    def _pass_ends(self, batch: Batch) -> None:
-        ((job, plan),) = batch
-        (rows,) = self._backend.run([job.work(plan)])
+    def _pass_ends(self, batch: Batch, seconds: float) -> None:
+        self._batcher.commit(batch, run_pass(self._backend, batch), seconds, self._now)
         self._cloud_busy = False
-        if message := self._request.apply(plan, plan.decide(rows), self._now):
-            self._reply(message)
+        while self._request.unsent:
+            self._reply(self._request.unsent.popleft())
 
     def _reply(self, message: m.Downlink) -> None:
         self._after(self._timing.round_trip / 2, partial(self._heard, self._request.codec.encode(message)))

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import pytest
 
-from cloud_verifier.engine.costs import PassCosts
 from cloud_verifier.engine.hints import HintTree
 from cloud_verifier.engine.request import Request, read_open
 from edge_runtime.exchange import Exchange
@@ -71,21 +70,28 @@ def test_the_edge_holds_the_verifier_to_the_same_order(messages):
         exchange.receive(CODEC.encode(messages[-1]))
 
 
-def test_the_hints_held_are_bounded_and_the_best_chain_is_offered():
+def test_the_hints_held_are_bounded():
     tree = HintTree(10)
     for token in range(5000):
         tree.add(m.Hints(10, (m.Hint(0, token, 0),)))
-    assert sum(map(len, tree._children.values())) == m.HINT_MEMORY
-    tree.add(m.Hints(10, (m.Hint(0, 1, 9), m.Hint(0, 2, 7), m.Hint(1, 3, 15), m.Hint(1, 4, 15))))
-    assert tree.offer(32)[0] == [2, 3, 4] and tree.offer(1)[0] == [1]
+    assert sorted(token for _, token, _ in tree.best_tree(5000)) == list(range(5000 - m.HINT_MEMORY, 5000))
 
 
-def test_hints_are_taken_as_far_as_measured_costs_allow():
-    offers, costs = [[0.9, 0.5, 0.1], [0.6]], PassCosts({1: 1.0, 16: 1.15})
-    assert costs.share(2, 2, offers) == [3, 1]
-    for rows in [2, 3, 4, 5, 6] * 40:
-        costs.observe(rows, 0.5 + 0.7 * rows)
-    assert costs.share(2, 2, offers) == [1, 0]
+def test_a_hint_that_is_sent_again_is_held_from_then_on():
+    tree = HintTree(10)
+    for token in [7, *range(100, 300), 7, *range(300, 500)]:
+        tree.add(m.Hints(10, (m.Hint(0, token, 15 * (token == 7)),)))
+    assert next(tree.best_tree(1))[1] == 7
+
+
+def test_the_likeliest_tree_and_the_best_chain_are_offered():
+    tree = HintTree(10)
+    tree.add(m.Hints(10, (m.Hint(0, 1, 9), m.Hint(0, 2, 7), m.Hint(1, 3, 15), m.Hint(1, 4, 15), m.Hint(4, 5, 2))))
+    assert [offer[1:] for offer in tree.best_tree(32)] == [(1, 0), (2, 0), (3, 2), (4, 3), (5, 1)]
+    assert [offer[1:] for offer in tree.best_chain(32)] == [(2, 0), (3, 1), (4, 2)]
+    assert [offer[1] for offer in tree.best_chain(1)] == [1]
+    tree.commit([2])
+    assert [offer[1:] for offer in tree.best_tree(32)] == [(3, 0), (4, 1)]
 
 
 def test_a_short_fuzz_finds_nothing_and_gets_deep():

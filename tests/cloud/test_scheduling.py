@@ -1,26 +1,23 @@
 import asyncio
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
 from cloud_verifier.backends.onnx import OnnxBackend
 from cloud_verifier.backends.torch import TorchBackend
-from cloud_verifier.engine.batcher import Batcher, Job
-from cloud_verifier.engine.caches import Caches
-from cloud_verifier.engine.costs import PassCosts
-from cloud_verifier.engine.request import Request
+from cloud_verifier.engine.batcher import Batcher
 from cloud_verifier.serving.throttle import Throttle
 from edge_runtime import AsyncClient, Client, ProtocolError
 from parts import tiny
-from parts.running import Gated, fetch, metric, serving, until
-from parts.tables import opening
+from parts.running import PATIENCE, Gated, fetch, metric, serving, until
+from parts.tables import scripted
 from sqs_bench.simulation.models import TableBackend
-from sqs_core.model.vocabulary import Vocabulary
 from sqs_core.wire import messages as m
 
 SCHEMES = ["cloud", "coupled", "c-sqs", "k-sqs", "qs"] * 2
-TABLE = TableBackend(lambda text: tiny.np.zeros(16), Vocabulary(16, ""))
 
 
 def answers(draft, url, together, length=30, **options):
@@ -70,7 +67,7 @@ def test_a_prefix_is_reused_within_a_key_and_never_across_keys(pair, slow):
                 slow.passes.clear()
                 client.generate(prompt, scheme="cloud", max_tokens=3, ignore_eos=True, seed=seed)
                 starts.append(slow.passes[0][0][0])
-    assert starts == [0, 0, 39, 0, 39]  # A seeded request cannot use entries that an unpadded pass wrote.
+    assert starts == [0, 0, 39, 0, 39]  # A seeded request cannot use entries that an unseeded one wrote.
 
 
 def test_a_long_prefill_goes_in_chunks_beside_others(pair, slow):
@@ -87,9 +84,9 @@ def test_running_out_of_memory_delays_a_request_and_a_fault_fails_only_its_own(p
     shortages = [MemoryError()] * 3
 
     def fault(batch):
-        if any(work.tokens[0] == 1 for work in batch):
+        if any(rows.text[0] == 1 for rows in batch):
             raise RuntimeError("a bug")
-        if any(len(work.tokens) == 9 for work in batch) and shortages:
+        if any(rows.end == 9 for rows in batch) and shortages:
             raise shortages.pop()
 
     options = {"scheme": "cloud", "seed": 0, "max_tokens": 30, "ignore_eos": True}
@@ -102,54 +99,45 @@ def test_running_out_of_memory_delays_a_request_and_a_fault_fails_only_its_own(p
         assert survivor.result().token_ids == expected and survivor.result().stats.reconnects > 0
 
 
-def batcher(costs, jobs):
-    made = Batcher(TABLE, PassCosts(costs), Caches(TABLE, 2**20, 0, TABLE.release))
-    for _ in range(jobs):
-        request = Request(opening(16, 50, tokens=(0, 0)), TABLE.info, m.Mode.STREAM)
-        made.jobs.append(job := Job(request, lease=made._caches.take(0, [0], False)[0]))
-        job.request.cached = 1
-        request.receive(request.codec.encode(m.Hints(2, (m.Hint(0, 1, 9), m.Hint(1, 1, 9), m.Hint(1, 1, 9)))), 0)
-    return made
-
-
-def test_speculation_shrinks_under_load():
-    costs = {1: 1.0, 16: 2.5}
-    assert [[len(plan.guessed) for _, plan in batcher(costs, jobs).next_batch(0)] for jobs in (1, 8)] == [[3], [1] * 8]
-
-
-def test_rounds_are_advised_only_when_saturated_with_cheap_rows():
-    cheap, dear = {1: 1.0, 64: 1.2}, {1: 1.0, 16: 2.5}
-    cases = (cheap, 16), (cheap, 4), (dear, 16)
-    assert [batcher(*case).advice() for case in cases] == [m.Mode.ROUNDS, m.Mode.STREAM, m.Mode.STREAM]
-
-
 def test_auto_follows_that_advice_unless_it_has_a_seed(client, monkeypatch):
     monkeypatch.setattr(Batcher, "advice", lambda self: m.Mode.ROUNDS)
     unseeded, seeded = (client.generate("Hi", max_tokens=20, ignore_eos=True, seed=seed) for seed in (None, 1))
     assert (unseeded.scheme, seeded.scheme) == ("c-sqs", "coupled") and unseeded.stats.paper_bits > 0
 
 
-def test_a_slow_reader_holds_back_only_itself():
-    made = batcher({1: 1.0, 16: 2.5}, 2)
-    made.jobs[0].unsent.extend([m.Tokens((1,))] * 16)
-    assert [job for job, _ in made.next_batch(0)] == [made.jobs[1]]
+def test_forty_requests_share_passes_and_keep_their_texts(pair):
+    backend = Gated(TorchBackend(str(pair.source), device="cpu", max_batch=64))
+
+    async def ask(url):
+        async with AsyncClient(pair.draft, url, threads=1) as client:
+            options = {"scheme": "cloud", "temperature": 0, "max_tokens": 8, "ignore_eos": True}
+            calls = asyncio.gather(*(client.generate([n], **options) for n in range(40)))
+            await asyncio.to_thread(until, lambda: metric(url, "sqs_active_requests") == 40)
+            backend.gate.set()
+            return await calls
+
+    with serving(backend) as url:
+        backend.passes.clear(), backend.gate.clear()
+        results = asyncio.run(ask(url))
+    assert max(map(len, backend.passes)) == 40
+    assert [results[n].token_ids for n in (0, 17, 39)] == [tiny.greedy(pair.source, [n], 8) for n in (0, 17, 39)]
 
 
-def test_newcomers_join_the_back_of_the_queue():
-    made = batcher({1: 1.0, 16: 2.5}, 12)
-    made.next_batch(0)
-    made.add(Job(Request(opening(16), TABLE.info, m.Mode.STREAM)))
-    assert [job for job, _ in made.next_batch(0)][:4] == made.jobs[8:12]
+@pytest.mark.parametrize(("ranks", "stages"), [(2, 1), (1, 3), (2, 2)])
+def test_ranks_and_stages_have_passes_in_flight_together(pair, ranks, stages):
+    table = TableBackend(scripted(tiny.SIZE, [5, 6, 7]), pair.target.manifest.vocabulary)
+    table.ranks, table.stages = ranks, stages
+    backend, all_in_flight = Gated(table), threading.Barrier(ranks * stages)
 
+    def meet(batch):
+        if batch[0].start == 0:
+            all_in_flight.wait(PATIENCE)
 
-def test_an_idle_request_gives_up_its_memory_however_old():
-    made = Batcher(TABLE, PassCosts({1: 1.0, 2: 1.1}), Caches(TABLE, 60, 0, TABLE.release))
-    made.add(idle := Job(Request(opening(16, prompt=[0] * 50), TABLE.info, m.Mode.ROUNDS)))
-    ((_, plan),) = made.next_batch(0)
-    idle.request.apply(plan, [], 0)
-    made.add(waiting := Job(Request(opening(16), TABLE.info, m.Mode.STREAM)))
-    assert made.next_batch(1) == []
-    assert [job for now in (10, 11) for job, _ in made.next_batch(now)] == [waiting] * 2 and idle.lease is None
+    with serving(backend) as url, Client(pair.draft, url) as client, ThreadPoolExecutor() as pool:
+        backend.fault = meet
+        generate = partial(client.generate, scheme="cloud", temperature=0, max_tokens=6)
+        results = list(pool.map(generate, [[n] for n in range(ranks * stages)]))
+    assert [result.token_ids for result in results] == [[5, 6, 7] * 2] * ranks * stages
 
 
 def test_a_backend_that_can_run_nothing_turns_unhealthy(pair, slow):

@@ -1,93 +1,15 @@
-"""These run on the GPU where there is one, and on the CPU elsewhere."""
+"""Loading and serving with the torch backend. These run on the GPU where there is one, and on the CPU elsewhere."""
 
-import numpy as np
 import pytest
 import torch
+import transformers
 
-from cloud_verifier.backends import Work
+from cloud_verifier.backends import Rows, chain
 from cloud_verifier.backends.choice import Target, load
-from cloud_verifier.backends.torch import TorchBackend
-from cloud_verifier.backends.torch.rows import TorchRows, gumbel
+from cloud_verifier.backends.torch import TorchBackend, loading
 from edge_runtime import Client, InputError, ModelError
 from parts import tiny
 from parts.running import run, serving, succeeded
-from sqs_core import noise
-from sqs_core.lattice import Lattice
-from sqs_core.sampling import Sampling
-from sqs_core.verify import LogitRows
-
-DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-
-
-def test_the_devices_noise_is_sqs_cores():
-    for key in (0, 2**63, 2**64 - 1, noise.position_key(42, 7)):
-        np.testing.assert_allclose(gumbel(key, 152000, DEVICE).cpu(), noise.gumbel(key, np.arange(152000)), atol=1e-12)
-
-
-@pytest.mark.parametrize(
-    "sampling",
-    [
-        Sampling(0),
-        Sampling(1e-6),
-        Sampling(0.7, top_k=9),
-        Sampling(1.3, top_p=0.8, min_p=0.05),
-        Sampling(1, 0, 1, 0, 1.3, 0.5, 0.2, ((3, 2.0), (9, -100.0))),
-    ],
-)
-def test_the_devices_sampling_is_sqs_cores(sampling):
-    rng = np.random.default_rng(0)
-    logits, text = (2 * rng.standard_normal((6, 50))).astype(np.float32), rng.integers(50, size=30).tolist()
-    ours, theirs = (
-        TorchRows(torch.tensor(logits, device=DEVICE), sampling, text, 10),
-        LogitRows(logits, sampling, text, 10),
-    )
-    for row in range(6):
-        np.testing.assert_allclose([ours.probability(row, x) for x in range(50)], theirs.distribution(row), atol=1e-12)
-        for minus in (None, Lattice((int(logits[row].argmax()),), (1,)), Lattice((1, 7), (2, 3))):
-            assert [ours.draw(row, key, minus) for key in range(20)] == [
-                theirs.draw(row, key, minus) for key in range(20)
-            ]
-
-
-@pytest.mark.parametrize("value", [np.nan, np.inf])
-def test_logits_that_are_not_finite_are_an_error(value):
-    rows = TorchRows(torch.tensor([[0, value, 1]], device=DEVICE), Sampling(0), [0], 1)
-    for read in (rows.probability, rows.draw):
-        with pytest.raises(ModelError, match="NaN"):
-            read(0, 0)
-
-
-@pytest.mark.parametrize(
-    ("family", "config", "packs"),
-    [
-        ("llama", {}, True),
-        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, None),
-        ("mistral", {"sliding_window": 12}, True),
-        ("qwen3", {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1}, True),
-        ("gpt_neox", {}, True),
-        ("gpt_neo", {}, False),
-        ("gemma2", {"head_dim": 16, "sliding_window": 12}, False),
-        ("mamba", {}, False),
-    ],
-)
-def test_requests_in_company_get_the_logits_of_transformers(family, config, packs, tmp_path):
-    source = tiny.checkpoint(tmp_path / "model", family, **config)
-    backend = TorchBackend(str(source), precision="fp32")
-    assert packs in (None, backend.max_requests > 1)
-    texts = [tiny.some_tokens(140, seed) for seed in range(min(3, backend.max_requests))]
-    caches, expected = [backend.open() for _ in texts], [tiny.reference_logits(source, text) for text in texts]
-    backend.run(
-        [
-            Work(c, [*t[: 120 - n], 0, 0], 0, 0, Sampling(), 1)
-            for n, (c, t) in enumerate(zip(caches, texts, strict=True))
-        ]
-    )
-    starts = [120 - n for n in range(len(texts))]
-    for stop in (121, 132, 133):  # The cache doubles on the way.
-        batch = [Work(c, t[:stop], s, stop - s, Sampling(), 1) for c, t, s in zip(caches, texts, starts, strict=True)]
-        for rows, logits, start in zip(backend.run(batch), expected, starts, strict=True):
-            assert tiny.distances(rows._p.log().cpu(), logits[start:stop]).max() < 1e-3
-        starts = [stop] * len(texts)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -98,14 +20,78 @@ def test_half_precision_serves_and_says_so(pair, precision):
 
 
 def test_running_out_of_memory_is_a_memory_error(pair):
-    backend = TorchBackend(str(pair.source))
+    backend = TorchBackend(str(pair.source), cuda_graphs=False)
 
     def exhausted(*_):
         raise torch.OutOfMemoryError
 
     backend.model.register_forward_pre_hook(exhausted)
     with pytest.raises(MemoryError):
-        backend.run([Work(backend.open(), [1], 0, 1, Sampling(), 1)])
+        backend.run([Rows(backend.open(), [1], 0, [1], chain(1), [0])])
+
+
+def test_a_model_too_large_for_the_gpu_is_refused_with_both_sizes(pair, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda gpu: (4 * 10**9, 5 * 10**9))
+    transformers.LlamaConfig().save_pretrained(tmp_path)  # A 7B, whose weights have not been fetched.
+    for device, free in (("cuda", 8), ("cuda:1", 4)):
+        with pytest.raises(ModelError, match=f"too large for the GPU: its weights take 13.5 GB.* {free} GB are free"):
+            TorchBackend(str(tmp_path), device=device, precision="bf16")
+
+
+def test_a_model_that_spills_to_the_cpu_is_refused(pair, monkeypatch):
+    loaded = tiny.reference(pair.source), {"missing_keys": []}
+    monkeypatch.setattr(loading, "_free_gpu_memory", lambda device: 10**9)
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", lambda *_, **__: loaded)
+    with pytest.raises(ModelError, match="too large for the GPU"):
+        TorchBackend(str(pair.source), device="cpu")
+
+
+def test_a_cache_that_cannot_be_had_names_the_flag(pair):
+    with pytest.raises(InputError, match="lower --cache-mb"):
+        TorchBackend(str(pair.source)).reserve(2**55)
+
+
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_quantised_checkpoint_names_its_method(pair, tmp_path, nested, monkeypatch):
+    """No quantiser runs here, so the weights are plain and only the config is AWQ's."""
+    source, settings = tiny.checkpoint(tmp_path / "m"), {"quantization_config": {"quant_method": "awq", "bits": 4}}
+    model = tiny.reference(source)
+    tiny.edit_config(source, **({"text_config": settings} if nested else settings))
+    monkeypatch.setattr(loading, "load_model", lambda *_: (model, source))
+    assert TorchBackend(str(source), device="cpu").info.precision == "awq weights, fp32"
+
+
+TEXT = {**tiny.ROTARY, "vocab_size": tiny.SIZE, "bos_token_id": tiny.END, "eos_token_id": tiny.END}
+EYES = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+
+@pytest.mark.parametrize(
+    ("family", "text", "vision"),
+    [
+        ("llava", {"model_type": "llama"}, {**EYES, "model_type": "clip_vision_model"}),
+        ("gemma3", {"head_dim": 16, "sliding_window": 12}, EYES),
+        (
+            "qwen2_5_vl",
+            {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}},
+            {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64},
+        ),
+    ],
+)
+def test_a_vision_language_model_is_served_for_text(pair, tmp_path, family, text, vision):
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(
+        family, text_config=TEXT | text | {"initializer_range": 0.3}, vision_config=vision
+    )
+    model = transformers.AutoModelForImageTextToText.from_config(config).eval()
+    model.save_pretrained(tmp_path)
+    tiny.tokenizer().save(str(tmp_path / "tokenizer.json"))
+    prompt = tiny.some_tokens(20)
+    expected = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=12)[0, 20:].tolist()
+    backend = load(Target(str(tmp_path), precision="fp32"))
+    with serving(backend) as url, Client(pair.draft, url) as client:
+        assert client.generate(prompt, scheme="c-sqs", temperature=0, max_tokens=12).token_ids == expected
+    assert backend.max_requests > 1 and backend.info.vocabulary.end_tokens == (tiny.END,)
 
 
 def test_remote_code_runs_only_on_request(tmp_path):
@@ -134,4 +120,4 @@ def test_auto_takes_onnx_on_a_cpu_and_torch_where_there_is_no_tuned_graph(pair, 
 
 def test_the_gpu_benchmark_runs():
     table = succeeded(run("python", "-m", "sqs_bench.gpu", "--tiny")).splitlines()[3:]
-    assert len(table) == 5 and all(float(row.split("|")[2]) > 0 for row in table[1:])
+    assert len(table) >= 6 and all(float(row.split("|")[2]) > 0 for row in table[1:])

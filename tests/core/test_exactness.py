@@ -7,9 +7,14 @@ import numpy as np
 import pytest
 from scipy.stats import chisquare
 
+from cloud_verifier.backends import Rows, chain
+from cloud_verifier.backends.samplers import batched
+from cloud_verifier.backends.samplers.reference import LogitDraws
 from cloud_verifier.engine.request import Request
 from edge_runtime.drafting.rounds import RoundDrafter
 from parts.tables import converse
+from parts.trees import BatchedTableBackend
+from sqs_bench.simulation.models import TableBackend
 from sqs_core import noise, verify
 from sqs_core.lattice import Lattice, Proposal, quantise
 from sqs_core.sampling import Sampling, distribution, penalise
@@ -20,6 +25,9 @@ from sqs_core.wire.messages import Draft
 SIZE, LENGTH, RUNS = 3, 3, 1500
 P = np.array([[0.5, 0.3, 0.2], [0.15, 0.25, 0.6], [0.3, 0.55, 0.15]])
 Q = np.array([[0.12, 0.3, 0.58], [0.94, 0.05, 0.01], [0.36, 0.2, 0.44]])  # Ranked the other way round.
+
+
+EITHER_SAMPLER = pytest.mark.parametrize("backend", [TableBackend, BatchedTableBackend], ids=["numpy", "batched"])
 
 
 def target(text):
@@ -41,10 +49,10 @@ def test_every_outcome_of_a_round_adds_up_to_p(sparsifier, resolution, monkeypat
     for unit in range(resolution):
         token = lattice.sample((2 * unit + 1) * 2**63 // resolution)
         proposals = codec.decode(codec.encode(Draft(0, (Proposal(token, lattice),)))).proposals
-        rows = verify.LogitRows(np.log(p)[None], Sampling(), [0], 1)
+        draws = LogitDraws(np.log(p)[None], Rows(None, [0], 0, [0], chain(1), [0], proposals=proposals))
         for step in range(grid):
             monkeypatch.setattr(noise, "uniform", lambda key, u=(step + 0.5) / grid: u)
-            (outcome,) = verify.verify_round(rows, proposals, 0, 0)
+            (outcome,) = verify.verify_round(draws, 1, proposals, 0, 0)
             total += (seen[-1] if outcome == -1 else np.eye(SIZE)[outcome]) / (resolution * grid)
     np.testing.assert_allclose(total, p, atol=1e-9)
 
@@ -82,8 +90,9 @@ def least_p_value(runs=RUNS, sampling=None, **settings):
     ],
     ids=str,
 )
-def test_every_scheme_gives_the_targets_distribution(settings):
-    assert least_p_value(**settings) > 1e-3
+@EITHER_SAMPLER
+def test_every_scheme_gives_the_targets_distribution(settings, backend):
+    assert least_p_value(backend=backend, **settings) > 1e-3
 
 
 @pytest.mark.parametrize("scheme", ["c-sqs", "coupled"])
@@ -95,8 +104,9 @@ def test_every_scheme_gives_the_targets_distribution(settings):
     ],
     ids=["top-k", "top-p"],
 )
-def test_so_does_every_sampling_setting(scheme, sampling):
-    assert least_p_value(800, sampling, scheme=scheme) > 1e-3
+@EITHER_SAMPLER
+def test_so_does_every_sampling_setting(scheme, sampling, backend):
+    assert least_p_value(800, sampling, scheme=scheme, backend=backend) > 1e-3
 
 
 def drafting_from_the_unquantised_q(patch):
@@ -110,6 +120,11 @@ def drafting_from_the_unquantised_q(patch):
 
 def a_wrong_residual(patch):
     patch.setattr(verify, "residual", lambda p, q_hat: p)
+
+
+def a_batched_sampler_that_forgets_q_hat(patch):
+    proposals = batched._proposals
+    patch.setattr(batched, "_proposals", lambda *args: (made := proposals(*args)) | {"q_hat": 0 * made["q_hat"]})
 
 
 def shared_randomness(patch):
@@ -141,6 +156,7 @@ def a_redraft_that_reuses_a_draw(patch):
     [
         (drafting_from_the_unquantised_q, {"resolution": 2}),
         (a_wrong_residual, {}),
+        (a_batched_sampler_that_forgets_q_hat, {"backend": BatchedTableBackend}),
         (shared_randomness, {}),
         (a_round_trimmed_by_looking_ahead, {}),
         (a_redraft_that_reuses_a_draw, {}),

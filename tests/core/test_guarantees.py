@@ -1,11 +1,21 @@
 """The four guarantees of docs/method.md, as properties."""
 
 import numpy as np
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from scipy.stats import binomtest
 
-from sqs_core.lattice import MAX_SUPPORT, quantise
+from cloud_verifier.engine.batcher import Batcher, run_pass
+from cloud_verifier.engine.caches import Caches
+from cloud_verifier.engine.costs import PassCosts
+from cloud_verifier.engine.request import Request
+from parts.tables import opening
+from sqs_bench.simulation.models import TableBackend
+from sqs_core import noise
+from sqs_core.lattice import MAX_SUPPORT, Proposal, quantise
+from sqs_core.model.vocabulary import Vocabulary
 from sqs_core.sparsify import Conformal, TopK, dropped_mass
+from sqs_core.wire.messages import Draft, Mode
 
 
 @st.composite
@@ -50,15 +60,29 @@ def test_skipping_the_sort_changes_nothing(q, resolution):
     np.testing.assert_allclose(dense(quantise(q, np.arange(len(q)), resolution)[0], len(q)), counts / resolution)
 
 
-@given(st.lists(st.tuples(distributions(200), distributions(200)), min_size=1, max_size=6), sparsifiers, resolutions)
-def test_theorem_1_bounds_the_expected_rejections(steps, sparsifier, resolution):
-    rejections = bound = 0
-    for q, p in steps:
-        kept = sparsifier.select(q)
-        lattice, clipped = quantise(q, kept, resolution)
-        rejections += sum(lattice.probability(x) * max(0, 1 - p[x] / lattice.probability(x)) for x in lattice.ids)
-        bound += tv(q, p) + dropped_mass(q, kept) + len(kept) / (4 * resolution) + clipped
-    assert rejections <= bound + 1e-9
+def rejections_by_the_verifier(p, lattice, runs):
+    """Rounds of one token, each drawn as an edge draws it, and sent as a frame to the real engine."""
+    backend = TableBackend(lambda text: np.log(p), Vocabulary(len(p), ""))
+    batcher = Batcher(backend, PassCosts({1: 1, 2: 1}), Caches(backend, 2**20, 0, backend.release))
+    opened = opening(len(p), 2 * runs + 1, resolution=lattice.resolution)
+    batcher.add(request := Request(opened, backend.info, Mode.ROUNDS))
+    rejections = 0
+    for _ in range(runs):
+        token = lattice.sample(noise.round_key(opened.seed, noise.Purpose.DRAFT, noise.text_hash(request.tokens)))
+        request.receive(request.codec.encode(Draft(len(request.tokens) % 256, (Proposal(token, lattice),))), 0)
+        batcher.commit(batch := batcher.next_batch(0), run_pass(backend, batch), 1, 0)
+        rejections += request.unsent.pop().accepted == 0
+    return rejections
+
+
+@settings(max_examples=30)
+@given(distributions(200), distributions(200), st.sampled_from([0, 0.1, 0.4, 1]), sparsifiers, resolutions)
+def test_theorem_1_bounds_the_verifiers_rejections(q, other, mismatch, sparsifier, resolution):
+    p, kept = (1 - mismatch) * q + mismatch * other, sparsifier.select(q)
+    lattice, clipped = quantise(q, kept, resolution)
+    expected = min(1, tv(dense(lattice, len(q)), p))
+    assert binomtest(rejections_by_the_verifier(p, lattice, 150), 150, expected).pvalue > 1e-4
+    assert expected <= tv(q, p) + dropped_mass(q, kept) + len(kept) / (4 * resolution) + clipped + 1e-9
 
 
 @given(st.lists(distributions(40), min_size=1, max_size=8), st.integers(1, 40), unit, st.floats(1e-3, 1), unit)

@@ -59,7 +59,7 @@ def endpoint(ends):
 
 def test_a_program_that_uses_the_whole_python_api(verifier, tmp_path):
     def fail(batch):
-        if any(list(work.tokens) == HELLO for work in batch):  # A verifier that can run no pass at all stops serving.
+        if any(list(rows.tokens) == HELLO for rows in batch):  # A verifier that can run no pass at all stops serving.
             raise RuntimeError("planted")
 
     authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)

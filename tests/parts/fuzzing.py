@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cloud_verifier.engine.batcher import Batcher, Job
+from cloud_verifier.engine.batcher import Batcher, run_pass
 from cloud_verifier.engine.caches import Caches
 from cloud_verifier.engine.costs import PassCosts
 from cloud_verifier.engine.request import Request, read_open
@@ -51,23 +51,24 @@ def converse(data):
         opening = read_open(frames[0] if frames else b"", BACKEND.info)
         batcher = Batcher(BACKEND, PassCosts({1: 1, 9: 1.1}), Caches(BACKEND, 2**20, 0, BACKEND.release))
         request = Request(opening, BACKEND.info, batcher.advice() if opening.mode == m.Mode.EITHER else opening.mode)
-        batcher.jobs.append(Job(request))
+        batcher.add(request)
         for frame in frames[1:]:
             if frame:
                 request.receive(frame, 0)
                 continue
-            for job, plan in batcher.next_batch(0):
-                (rows,) = BACKEND.run([job.work(plan)])
-                if message := request.apply(plan, plan.decide(rows), 0):
-                    assert request.codec.decode(request.codec.encode(message)) == message
-            assert len(request.tokens) <= opening.max_length and cache_is_sound(batcher.jobs[0])
+            if batch := batcher.next_batch(0):
+                batcher.commit(batch, run_pass(BACKEND, batch), 1, 0)
+            while request.unsent:
+                message = request.unsent.popleft()
+                assert request.codec.decode(request.codec.encode(message)) == message
+            assert len(request.tokens) <= opening.max_length and cache_is_sound(request)
             committed = len(request.tokens) - len(opening.tokens)
     return committed
 
 
-def cache_is_sound(job):
+def cache_is_sound(request):
     """What the cache really holds agrees with what the request believes."""
-    return job.lease is None or job.lease.cache[: job.request.cached] == job.request.tokens[: job.request.cached]
+    return request.lease is None or request.lease.cache[: request.cached] == request.tokens[: request.cached]
 
 
 if __name__ == "__main__":

@@ -170,7 +170,7 @@ class Gated:
         return getattr(self.backend, name)
 
     def run(self, batch):
-        self.passes.append([(work.start, len(work.tokens) - work.start, work.scored) for work in batch])
+        self.passes.append([(rows.start, len(rows.tokens), rows.scored) for rows in batch])
         self.entered.set()
         assert self.gate.wait(PATIENCE)
         time.sleep(self.delay)

@@ -21,9 +21,22 @@ def opening(size, count=8, prompt=(0,), seed=0, options=None, **changes):
     return replace(Open(1, 0, mode, seed, *numbers, tuple(prompt), options.sampling), **changes)
 
 
-def converse(draft, target, size, count, *, seed=0, prompt=(0,), ends=(), timing=FAST_DRAFT, tamper=None, **settings):
+def converse(
+    draft,
+    target,
+    size,
+    count,
+    *,
+    seed=0,
+    prompt=(0,),
+    ends=(),
+    timing=FAST_DRAFT,
+    tamper=None,
+    backend=TableBackend,
+    **settings,
+):
     options = Options(**{"temperature": 1, **settings})
-    backend = TableBackend(target, Vocabulary(size, "", end_tokens=ends))
+    backend = backend(target, Vocabulary(size, "", end_tokens=ends))
     draft = draft if isinstance(draft, TableDraft) else TableDraft(draft)
     extra = {"tamper": tamper} if tamper else {}
     return Simulation(opening(size, count, prompt, seed, options), options, draft, backend, timing, **extra).run()

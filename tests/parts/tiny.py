@@ -80,8 +80,8 @@ def edit_config(folder, **changes):
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
 
 
-def reference(source):
-    return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+def reference(source, **options):
+    return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32, **options)
 
 
 @torch.no_grad()

@@ -203,7 +203,7 @@ def test_text_held_back_for_a_stop_string_survives_a_failure(pair):
     with serving(backend) as url, Client(pair.draft, url) as client, pytest.raises(ProtocolError, match="broken"):
 
         def fault(batch):
-            if len(batch[0].tokens) > 2:
+            if batch[0].end > 2:
                 raise ModelError("broken")
 
         backend.fault = fault

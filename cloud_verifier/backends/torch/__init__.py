@@ -1,30 +1,32 @@
 """Any causal model that transformers can load, on the GPU when there is one."""
 
+import logging
 from collections.abc import Sequence
-from contextlib import suppress
 from typing import Any
 
 import torch
 
-from cloud_verifier.backends import Work, identity
+from cloud_verifier.backends import Backend, Rows, identity
 from cloud_verifier.backends.memory import free_memory
-from cloud_verifier.backends.torch import loading
-from cloud_verifier.backends.torch.packed import KeyValues, PackedRunner
-from cloud_verifier.backends.torch.rows import TorchRows
-from cloud_verifier.backends.torch.single import Past, SingleRunner
+from cloud_verifier.backends.samplers.batched import BatchedSampler
+from cloud_verifier.backends.samplers.table import TableDraws, split
+from cloud_verifier.backends.staging import bucket
+from cloud_verifier.backends.torch import loading, startup
+from cloud_verifier.backends.torch.graphs import cuda_recorder
+from cloud_verifier.backends.torch.paged import PagedRunner
+from cloud_verifier.backends.torch.single import SingleRunner
 from export import checkpoint
 from export.tokenizer import read_tokenizer
-from sqs_core.errors import ModelError
-from sqs_core.model.cache import capacity_for
-from sqs_core.sampling import NOT_FINITE, Sampling
-from sqs_core.verify import Rows
+from sqs_core.errors import InputError
 from sqs_core.wire.info import Info
+
+_log = logging.getLogger(__name__)
 
 _UNSTATED_CONTEXT = 4096
 
 
-class TorchBackend:
-    available = True
+class TorchBackend(Backend):
+    max_rows = 1024
 
     def __init__(
         self,
@@ -36,14 +38,15 @@ class TorchBackend:
         context: int | None = None,
         max_batch: int | None = None,
         trust_remote_code: bool = False,
+        cuda_graphs: bool = True,
     ) -> None:
         if threads:
             torch.set_num_threads(threads)
         place = loading.choose_device(device)
         precision = loading.choose_precision(precision, place)
         self.model, folder = loading.load_model(name, precision, place, trust_remote_code)
-        if quantiser := checkpoint.read_json(folder / "config.json").get("quantization_config"):
-            precision = f"{quantiser.get('quant_method', 'quantised')} weights, {precision}"
+        if method := loading.quantisation(checkpoint.read_json(folder / "config.json")):
+            precision = f"{method} weights, {precision}"
         config = self.model.config.get_text_config()
         converted = loading.converted_tokenizer(name, folder, trust_remote_code)
         tokenizer, vocabulary = read_tokenizer(folder, config.vocab_size, converted)
@@ -57,55 +60,65 @@ class TorchBackend:
             target=identity(checkpoint.revision(folder), precision),
             vocabulary=vocabulary,
         )
-        self._runner, self._token_bytes = _best_runner(self.model, self.info.context_length)
-        packs = self._runner.max_requests > 1
-        self.max_requests = (max_batch or self._runner.max_requests) if packs else 1
         self.chunk = 64 if place.type == "cpu" else 512
-
-    def cache_budget(self) -> int:
-        gpus = {weight.device for weight in self.model.parameters() if weight.is_cuda}
-        # The layers, and so the caches, are spread about evenly: the fullest GPU runs out first.
-        free = [torch.cuda.mem_get_info(gpu)[0] for gpu in gpus] or [free_memory()]
-        return min(free) * len(free) // 2
-
-    def cache_bytes(self, length: int) -> int:
-        return self._token_bytes * capacity_for(length, self.info.context_length)
-
-    def open(self) -> KeyValues | Past:
-        return self._runner.open()
-
-    def release(self, cache: KeyValues | Past) -> None:
-        cache.clear()
+        self._gpus = {weight.device for weight in self.model.parameters() if weight.is_cuda}
+        with torch.inference_mode():
+            runner = startup.best_runner(self.model, self.info.context_length, self.chunk, self.max_rows)
+            self.runner: Any = runner  # Each runner has a cache of its own type.
+            self._paged = isinstance(runner, PagedRunner)
+            self._graphed = cuda_graphs and self._paged and self._check_graphs()
+        if isinstance(runner, SingleRunner) and runner.stepwise:
+            self.chunk = 64  # The state after each of its tokens is held until the pass ends.
+        self.max_requests = (max_batch or (32 if place.type == "cpu" else 128)) if self._paged else 1
+        self.sampler = BatchedSampler(vocabulary.size, self.max_requests, self.model.device)
 
     @torch.inference_mode()
-    def run(self, batch: Sequence[Work]) -> list[Rows]:
+    def reserve(self, cap: int = 0) -> int:
+        torch.cuda.empty_cache()
+        # The layers, and so the caches, are spread about evenly: the fullest GPU runs out first.
+        free = [torch.cuda.mem_get_info(gpu)[0] for gpu in self._gpus] or [free_memory()]
+        size = cap or min(free) * len(free) // 2
+        if self._paged:
+            try:
+                self.runner.allocate(size, cuda_recorder(self.model.device) if self._graphed else None)
+            except (torch.OutOfMemoryError, MemoryError):
+                sizes = f"a KV cache of {size >> 20} MiB does not fit the {sum(free) >> 20} MiB that are free"
+                raise InputError(f"{sizes}: lower --cache-mb") from None
+        return size
+
+    def cache_bytes(self, length: int) -> int:
+        return int(self.runner.cache_bytes(length))
+
+    def open(self, rank: int = 0) -> Any:
+        return self.runner.open()
+
+    @torch.inference_mode()
+    def release(self, cache: Any) -> None:
+        self.runner.release(cache)
+
+    def can_rewind(self, cache: Any, length: int) -> bool:
+        return bool(self.runner.can_rewind(cache, length))
+
+    def takes_trees(self, requests: int, repeatable: bool) -> bool:
+        return self._paged
+
+    def padded(self, rows: int) -> int:
+        return bucket(rows) if self._paged else rows
+
+    @torch.inference_mode()
+    def run(self, batch: Sequence[Rows]) -> list[TableDraws]:
         try:
-            return [
-                TorchRows(logits[:, : self.info.vocabulary.size], work.sampling, work.tokens, work.prompt_length)
-                for work, logits in zip(batch, self._runner.logits(batch), strict=True)
-            ]
+            return split(self.sampler(self.runner.logits(batch), batch), batch)
         except torch.OutOfMemoryError:
             torch.cuda.empty_cache()
             raise MemoryError from None
 
+    def keep(self, rows: Rows, path: Sequence[int]) -> None:
+        self.runner.keep(rows, path)
 
-@torch.inference_mode()
-def _best_runner(model: Any, context: int) -> tuple[PackedRunner | SingleRunner, int]:
-    """Take the fastest runner that gives the model's own logits across a rollback. Also return KV bytes a token."""
-    text, own_attention = [3, 1, 4, 1, 5, 9, 2, 6][:context], model.config._attn_implementation
-    plain = SingleRunner(model, cached=False)
-    (expected,) = plain.logits([Work(Past(), text, 0, 2, Sampling(), 1)])
-    if expected.isnan().any():
-        raise ModelError(NOT_FINITE)
-    tolerance = 1e-3 if model.dtype == torch.float32 else 0.1  # Total variation. Half precision differs by kernel.
-    for packed in (True, False):
-        with suppress(Exception):  # However a model fails to fit a runner, the next is tried.
-            runner = PackedRunner(model, context) if packed else SingleRunner(model, cached=True)
-            cache = runner.open()
-            runner.logits([Work(cache, [*text[:-3], 0, 0], 0, 0, Sampling(), 1)])
-            (logits,) = runner.logits([Work(cache, text, len(text[:-3]), 2, Sampling(), 1)])
-            if (logits.float().softmax(1) - expected.float().softmax(1)).abs().sum(1).max() / 2 < tolerance:
-                return runner, cache.bytes_per_token()
-        if model.config._attn_implementation != own_attention:
-            model.set_attn_implementation(own_attention)
-    return plain, 0
+    def _check_graphs(self) -> bool:
+        if len(self._gpus) > 1:
+            _log.warning("CUDA graphs are off", extra={"fields": {"cause": "the layers are on several GPUs"}})
+        if len(self._gpus) != 1:
+            return False
+        return startup.graphs_work(self.runner, cuda_recorder(self.model.device), self.model.dtype)

@@ -6,7 +6,8 @@ from typing import Any
 import torch
 import transformers
 from tokenizers import Tokenizer
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+from transformers.models.auto import modeling_auto
 
 from export.checkpoint import check_causal, locate, read_json
 from sqs_core.errors import InputError, ModelError
@@ -41,20 +42,39 @@ def load_model(name: str, precision: str, device: torch.device, trust_remote_cod
         raise ModelError(f"{name} needs code from its own repository: read it, then pass --trust-remote-code")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    source = folder if Path(name).expanduser().is_dir() else name
+    loader = _loader(config)
+    free = _free_gpu_memory(device)
     try:
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            folder if Path(name).expanduser().is_dir() else name,
+        if free and not quantisation(config):  # So that it is refused before it is downloaded.
+            with torch.device("meta"):
+                settings = AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
+                outline = loader.from_config(settings, dtype=DTYPES[precision], trust_remote_code=trust_remote_code)
+            if (size := outline.get_memory_footprint()) > free:
+                raise _too_large(name, size, free)
+        loaded: Any = loader.from_pretrained(
+            source,
             dtype=DTYPES[precision],
             device_map="auto" if device == torch.device("cuda") else device,  # Plain cuda spreads it over every GPU.
             trust_remote_code=trust_remote_code,
             output_loading_info=True,
         )
+    except ModelError:
+        raise
     except Exception as error:  # Each quantiser and file format has errors of its own.
         raise ModelError(f"transformers cannot load {name}: {error}") from error
     model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise ModelError(f"{name} has no tensor {missing[0]}, and transformers would make one up")
+    if free and not all(weight.is_cuda for weight in model.parameters()):  # accelerate spills what does not fit.
+        raise _too_large(name, model.get_memory_footprint(), free)
     return model, folder
+
+
+def quantisation(config: dict[str, Any]) -> str:
+    """The method by which a checkpoint's weights are quantised, or ""."""
+    settings = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
+    return str(settings.get("quant_method", "quantised")) if settings else ""
 
 
 def converted_tokenizer(name: str, folder: Path, trust_remote_code: bool) -> Tokenizer | None:
@@ -68,3 +88,26 @@ def converted_tokenizer(name: str, folder: Path, trust_remote_code: bool) -> Tok
     except Exception as error:
         raise ModelError(f"transformers cannot make a tokenizer.json for {name}: {error}") from error
     return converted
+
+
+def _loader(config: dict[str, Any]) -> Any:
+    """A vision-language model is loaded whole, and then given only text."""
+    kind = config.get("model_type")
+    sees = kind in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    causal = kind in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    return AutoModelForImageTextToText if sees and not causal else AutoModelForCausalLM
+
+
+def _free_gpu_memory(device: torch.device) -> int:
+    """0 unless the device is CUDA's."""
+    if device.type != "cuda":
+        return 0
+    gpus = range(torch.cuda.device_count()) if device.index is None else [device.index]
+    return sum(torch.cuda.mem_get_info(gpu)[0] for gpu in gpus)
+
+
+def _too_large(name: str, size: int, free: int) -> ModelError:
+    return ModelError(
+        f"{name} is too large for the GPU: its weights take {size / 1e9:.3g} GB, a pass needs some more, and "
+        f"{free / 1e9:.3g} GB are free. Use a quantised checkpoint or more GPUs, or pass --device cpu"
+    )

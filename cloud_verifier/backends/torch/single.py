@@ -1,4 +1,4 @@
-"""Runs one request a pass, through a model's own attention. It serves the models that cannot be packed."""
+"""Runs one request a pass, through a model's own attention and cache. It serves the models that cannot be paged."""
 
 import inspect
 from collections.abc import Sequence
@@ -7,48 +7,88 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
+from transformers import DynamicCache, DynamicLayer
 
-from cloud_verifier.backends import Work
+from cloud_verifier.backends import Rows
+
+_SAMPLE = 4  # Tokens run to learn a cache's size. They fill a convolution's state, and no window.
 
 
 @dataclass
 class Past:
     cache: Any = None
-
-    def clear(self) -> None:
-        self.cache = None
-
-    def bytes_per_token(self) -> int:
-        layers = self.cache.layers if self.cache is not None else ()
-        return sum(plane[:, :, 0].nbytes for layer in layers for plane in (layer.keys, layer.values))
+    length: int = 0
 
 
 class SingleRunner:
-    """Without `cached`, every pass runs the whole text. That is for recurrent models, whose state cannot roll back."""
+    """Recurrent and sliding layers can take back only the pass that they have just run, which `keep` does at once.
 
-    max_requests = 1
+    Without `cached`, every pass runs the whole text. That is for models whose state transformers cannot roll back.
+    """
 
     def __init__(self, model: Any, *, cached: bool) -> None:
-        self._model, self._cached = model, cached
+        self._model = model
+        self._cached = cached
         parameters = inspect.signature(model.forward).parameters
         self._trims = "logits_to_keep" in parameters
-        self._cache_name = "cache" if "cache" in parameters else "past_key_values"  # Renamed within transformers 5.
+        self._takes_positions = "position_ids" in parameters
+        self._cache_name = next((name for name in ("cache", "cache_params") if name in parameters), "past_key_values")
+        # Mamba 1's parallel scan starts from zero whatever the cache holds, so later tokens must go one at a time.
+        self.stepwise = hasattr(inspect.getmodule(model), "mamba_selective_scan")
+        self.logits([Rows(past := Past(), (), 0, [0] * _SAMPLE)])
+        layers = past.cache.layers if cached else ()
+        self._rewinds = all(type(layer) is DynamicLayer for layer in layers)
+        self._token_bytes = (
+            _bytes([getattr(layer, name, None) for layer in layers for name in ("keys", "values")]) // _SAMPLE
+        )
+        states = [getattr(layer, name, {}) for layer in layers for name in ("conv_states", "recurrent_states")]
+        self._state_bytes = _bytes([state for each in states for state in each.values()])
+
+    def cache_bytes(self, length: int) -> int:
+        return self._state_bytes + self._token_bytes * length
 
     def open(self) -> Past:
         return Past()
 
-    def logits(self, batch: Sequence[Work]) -> list[Tensor]:
-        (work,) = batch
-        options: dict[str, Any] = {"logits_to_keep": max(work.scored, 1)} if self._trims else {}
-        past, work.cache.cache, start = work.cache.cache, None, work.start  # A pass that fails leaves no half state.
-        if past is None:
-            past, start = DynamicCache() if self._cached else None, 0
-        elif excess := past.get_seq_length() - start:
-            past.crop(-excess)
+    def release(self, past: Past) -> None:
+        past.cache = None
+
+    def can_rewind(self, past: Past, length: int) -> bool:
+        return self._rewinds or length == past.length
+
+    def logits(self, batch: Sequence[Rows]) -> Tensor:
+        (rows,) = batch
+        past: Past = rows.cache
+        cache = past.cache if past.cache is not None and self.can_rewind(past, rows.start) else None
+        past.cache = None  # A pass that fails leaves no half state.
+        tokens = rows.tokens if cache is not None else [*rows.text[: rows.start], *rows.tokens]
+        options: dict[str, Any] = {"logits_to_keep": max(rows.scored, 1)} if self._trims else {}
         if self._cached:
-            options[self._cache_name] = past
-        tokens = torch.tensor([work.tokens[start:]], device=self._model.device)
-        logits = self._model(tokens, use_cache=self._cached, **options).logits[0]
-        work.cache.cache = past
-        return [logits[len(logits) - work.scored :]]
+            steps = len(tokens) if self.stepwise and cache is not None else max(rows.scored - 1, 0)
+            if cache is None:
+                cache = DynamicCache(config=self._model.config)
+            elif past.length > rows.start:
+                cache.crop(rows.start - past.length)
+            cache.activate_past_recording(recurrent_states_to_keep=steps)
+            options[self._cache_name] = cache
+        ids, positions = torch.tensor([[tokens], [range(rows.end - len(tokens), rows.end)]], device=self._model.device)
+        if self._takes_positions:  # Left to itself, Bamba counts from 0 in every pass.
+            options["position_ids"] = positions
+        output = self._model(ids, use_cache=self._cached, **options)
+        past.cache = cache
+        past.length = rows.end
+        if not rows.scored:
+            self.keep(rows, ())
+        logits: Tensor = output.logits[0, -max(rows.scored, 1) :]
+        return logits
+
+    @torch.inference_mode()
+    def keep(self, rows: Rows, path: Sequence[int]) -> None:
+        past: Past = rows.cache
+        if past.cache is not None:
+            past.cache.crop(len(path) - rows.scored)  # Even 0 drops what was recorded for a rollback.
+            past.length = rows.root + len(path)
+
+
+def _bytes(tensors: Sequence[Tensor | None]) -> int:
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None)

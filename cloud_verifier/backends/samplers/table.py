@@ -1,0 +1,44 @@
+"""The one array that the batched sampler sends to the host, read as `Draws`. It needs no torch."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from cloud_verifier.backends import Rows
+from sqs_core.errors import ModelError
+from sqs_core.sampling import NOT_FINITE, Floats, Ids
+
+# A line for each scored row: its draw, or -1 if its logits are not finite; p at its proposal; its top ids; and their
+# log-probabilities. float32 holds every id exactly.
+Table = NDArray[np.float32]
+
+
+class TableDraws:
+    def __init__(self, table: Table, first: int, top: int) -> None:
+        self._table = table
+        self._first = first
+        self._top = top
+
+    def token(self, row: int) -> int:
+        if (token := self._table.item(self._first + row, 0)) < 0:
+            raise ModelError(NOT_FINITE)
+        return int(token)
+
+    def probability(self, row: int) -> float:
+        self.token(row)
+        return self._table.item(self._first + row, 1)
+
+    def top(self, row: int) -> tuple[Ids, Floats]:
+        self.token(row)
+        ids, log_probabilities = self._table[self._first + row, 2:].reshape(2, -1)[:, : self._top]
+        return ids.astype(np.intp), log_probabilities
+
+
+def split(table: Table, batch: Sequence[Rows]) -> list[TableDraws]:
+    draws = []
+    first = 0
+    for rows in batch:
+        draws.append(TableDraws(table, first, rows.top))
+        first += len(rows.parents)
+    return draws

@@ -1,0 +1,106 @@
+"""Runs all requests of a pass as one sequence through a transformers model, with attention over a paged pool."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface
+
+from cloud_verifier.backends import Rows
+from cloud_verifier.backends.staging import Staging, Tensors
+from cloud_verifier.backends.torch.attention import PagedAttention
+from cloud_verifier.backends.torch.graphs import Graphs, Recorder
+from cloud_verifier.backends.torch.layout import Shape, lay_out
+from cloud_verifier.backends.torch.pool import BlockTable, Layer, Pool
+
+_NAME = "sqs_paged"
+_PLAIN_LAYERS = {"full_attention", "sliding_attention"}
+_UNSUPPORTED_OPTIONS = "alibi", "position_bias", "indices"
+
+_Attention = Callable[[Tensor, Tensor, Tensor, dict[str, Any]], Tensor]
+
+
+class PagedRunner:
+    def __init__(self, model: Any, context: int, chunk: int, max_rows: int) -> None:
+        """Raises NotImplementedError for a model whose attention is more than a softmax over a window."""
+        AttentionInterface.register(_NAME, _attend)
+        self._model = model
+        layers, logits = self._survey(context)
+        self.pool = Pool(layers, chunk)
+        self.graphs = Graphs(None)
+        self._staging = Staging(model.device)
+        self._logits = logits.new_empty(max_rows, logits.shape[-1])  # Every graph writes here.
+        self.cache_bytes = self.pool.cache_bytes
+        self.open = self.pool.open
+        self.release = self.pool.release
+        self.can_rewind = self.pool.can_rewind
+
+    def allocate(self, size: int, recorder: Recorder | None = None) -> None:
+        """Take a new pool of `size` bytes. The graphs go with the old one, whose addresses they hold."""
+        self.graphs = Graphs(recorder)
+        self.pool.allocate(size)
+
+    def logits(self, batch: Sequence[Rows]) -> Tensor:
+        """The scored rows' logits, followed by padding. The next pass overwrites them."""
+        shape, inputs = self.prepare(batch)
+        logits = self._logits[: shape.scored]
+        self.graphs.run(shape, lambda: logits.copy_(self.forward(shape, inputs)))
+        return logits
+
+    def prepare(self, batch: Sequence[Rows]) -> tuple[Shape, Tensors]:
+        self.pool.apply_moves()
+        for rows in batch:
+            self.pool.grow(rows.cache, rows.end)
+        shape, arrays = lay_out(batch, self.pool.kinds)
+        return shape, self._staging.upload(arrays)
+
+    def forward(self, shape: Shape, inputs: Tensors) -> Tensor:
+        attention = PagedAttention(shape, inputs, self.pool.kinds, self.pool.layers)
+        return self._call(inputs["tokens"], attention.positions, inputs["wanted"], attention)
+
+    def keep(self, rows: Rows, path: Sequence[int]) -> None:
+        cache: BlockTable = rows.cache
+        for depth, row in enumerate(path):
+            if row != depth:
+                self.pool.move(cache, rows.root + row, rows.root + depth)
+
+    def _call(self, tokens: Tensor, positions: Tensor, wanted: Tensor | int, attention: _Attention) -> Tensor:
+        options = {"use_cache": False, "logits_to_keep": wanted, _NAME: attention}
+        logits: Tensor = self._model(tokens[None], position_ids=positions[None], **options).logits[0]
+        return logits
+
+    def _survey(self, context: int) -> tuple[list[Layer], Tensor]:
+        """Run one token, to see what each call of attention stores and what the logits are like."""
+        config = self._model.config.get_text_config()
+        kinds = set(getattr(config, "layer_types", None) or ())
+        rope = str(getattr(config, "rope_parameters", ""))
+        if not self._model.is_backend_compatible() or kinds - _PLAIN_LAYERS:
+            raise NotImplementedError("it has other layers than plain attention")
+        if "dynamic" in rope or "longrope" in rope:
+            raise NotImplementedError("its rotary scaling follows the longest text in a pass")
+        layers = []
+        windows = {None}
+
+        def note(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
+            if any(options.get(name) is not None for name in _UNSUPPORTED_OPTIONS):
+                raise NotImplementedError("its attention has a bias or a selection of its own")
+            windows.add(window := options.get("sliding_window"))
+            window = window if window and window < context else 0
+            layers.append(Layer(window, key.shape[1], key.shape[3] + value.shape[3], key.dtype, key.device))
+            return query.new_zeros(1, 1, query.shape[1], value.shape[3])
+
+        self._model.set_attn_implementation(_NAME)
+        zero = torch.zeros(1, dtype=torch.long, device=self._model.device)
+        logits = self._call(zero, zero, 1, note)
+        slides = "sliding_attention" in kinds or not kinds
+        if not layers or (slides and (getattr(config, "sliding_window", None) or None) not in windows):
+            raise NotImplementedError("it bypasses the attention interface, or keeps its window in a mask")
+        if len({(layer.heads, layer.width) for layer in layers}) > 1:
+            raise NotImplementedError("its layers have keys of different shapes")
+        return layers, logits
+
+
+def _attend(module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any) -> tuple[Tensor, None]:
+    """transformers hands the model's own keyword arguments down to here, and the pass's attention is among them."""
+    return options[_NAME](query, key, value, options), None

@@ -1,0 +1,79 @@
+"""Picks the fastest way to run a model that is seen to give the model's own logits."""
+
+import logging
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from cloud_verifier.backends import Rows, chain
+from cloud_verifier.backends.torch.graphs import Recorder
+from cloud_verifier.backends.torch.paged import PagedRunner
+from cloud_verifier.backends.torch.single import SingleRunner
+from sqs_core.errors import ModelError
+from sqs_core.sampling import NOT_FINITE
+
+_log = logging.getLogger(__name__)
+
+Runner = PagedRunner | SingleRunner
+
+_TEXT = 3, 1, 4, 1, 5, 9, 2, 6
+_OTHER_TEXT = 2, 7, 1, 8, 2, 8, 1  # It is padded to the same shapes.
+
+
+def best_runner(model: Any, context: int, chunk: int, max_rows: int) -> Runner:
+    plain = SingleRunner(model, cached=False)
+    expected = _trial(plain, _TEXT)
+    if expected.isnan().any():
+        raise ModelError(NOT_FINITE)
+    own_attention = model.config._attn_implementation
+
+    def paged() -> PagedRunner:
+        runner = PagedRunner(model, context, chunk, max_rows)
+        runner.allocate(runner.cache_bytes(len(_TEXT)))
+        return runner
+
+    choices: dict[str, Callable[[], Runner]] = {
+        "the model runs one request a pass": paged,
+        "the model reruns its whole text on every pass": partial(SingleRunner, model, cached=True),
+    }
+    for otherwise, make in choices.items():
+        try:
+            if _agree(_trial(runner := make(), _TEXT), expected, model.dtype):
+                return runner
+            cause = "its logits changed"
+        except Exception as error:  # However a model fails to fit a runner, the next is tried.
+            cause = str(error) or type(error).__name__
+        _log.warning(otherwise, extra={"fields": {"cause": cause}})
+        if model.config._attn_implementation != own_attention:
+            model.set_attn_implementation(own_attention)
+    return plain
+
+
+def graphs_work(runner: PagedRunner, recorder: Recorder, dtype: torch.dtype) -> bool:
+    """Whether graphs recorded on one text give the eager pass's logits on another. If not, the log says why."""
+    expected = _trial(runner, _TEXT)
+    runner.allocate(runner.cache_bytes(len(_TEXT)), recorder)
+    _trial(runner, _OTHER_TEXT)
+    if not _agree(_trial(runner, _TEXT), expected, dtype):
+        runner.graphs.turn_off("a replay gave other logits than the eager pass")
+    return runner.graphs.recorder is not None
+
+
+def _trial(runner: Runner, text: Sequence[int]) -> Tensor:
+    """Run most of a text with two wrong guesses, take them back, and return the probabilities at its last two tokens."""
+    cache: Any = runner.open()
+    start = len(text) - 2
+    first = Rows(cache, text, 0, [*text[:start], 0, 0], chain(3))
+    runner.logits([first]).cpu()
+    runner.keep(first, [0])
+    logits = runner.logits([Rows(cache, text, start, text[start:], chain(2))])[:2].float().cpu()
+    runner.release(cache)
+    return logits.softmax(1)
+
+
+def _agree(ours: Tensor, theirs: Tensor, dtype: torch.dtype) -> bool:
+    tolerance = 1e-3 if dtype == torch.float32 else 0.1  # Total variation. Half precision differs by kernel.
+    return bool((ours - theirs).abs().sum(1).max() / 2 < tolerance)

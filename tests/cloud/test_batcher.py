@@ -1,0 +1,160 @@
+"""What the engine puts into a pass, on a virtual clock."""
+
+from itertools import islice
+
+import numpy as np
+import pytest
+
+from cloud_verifier.backends.staging import bucket
+from cloud_verifier.engine.batcher import Batcher, run_pass
+from cloud_verifier.engine.caches import Caches
+from cloud_verifier.engine.costs import PassCosts
+from cloud_verifier.engine.request import Request
+from parts.tables import opening
+from sqs_bench.simulation import crowd
+from sqs_bench.simulation.models import TableBackend
+from sqs_core.lattice import Lattice, Proposal
+from sqs_core.model.vocabulary import Vocabulary
+from sqs_core.wire import messages as m
+
+CHEAP, DEAR = {1: 1.0, 64: 1.2}, {1: 1.0, 16: 2.5}
+CHAIN = m.Hint(0, 1, 9), m.Hint(1, 1, 9), m.Hint(1, 1, 9)
+
+
+def table(**changes):
+    backend = TableBackend(lambda text: np.zeros(16), Vocabulary(16, ""))
+    vars(backend).update(changes)
+    return backend
+
+
+def engine(backend, costs, budget=2**40, kind=Batcher):
+    return kind(backend, PassCosts(costs), Caches(backend, budget, 4, backend.release))
+
+
+def streaming(costs, count, backend=None, hints=CHAIN):
+    backend = backend or table()
+    made = engine(backend, costs)
+    for _ in range(count):
+        made.add(request := Request(opening(16, 50, tokens=(0, 0)), backend.info, m.Mode.STREAM))
+        request.lease, request.cached = made.caches.take(0, [0], False)[0], 1
+        request.lease.cache.append(0)
+        request.receive(request.codec.encode(m.Hints(2, hints)), 0)
+    return made
+
+
+def hints_taken(batcher):
+    return [rows.scored - 1 for rows in batcher.next_batch(0).values()]
+
+
+def test_speculation_shrinks_under_load():
+    assert [hints_taken(streaming(DEAR, count)) for count in (1, 8)] == [[3], [1] * 8]
+
+
+def test_hints_follow_the_costs_that_passes_show():
+    before, after = streaming(CHEAP, 2), streaming(CHEAP, 2)
+    for rows in [2, 3, 4, 5, 6] * 80:
+        after.costs.observe(rows, 0, 0.5 + 0.7 * rows)
+    assert (hints_taken(before), hints_taken(after)) == ([3, 3], [0, 0])
+
+
+def test_hints_fill_rows_that_padding_would_waste():
+    steep = {1: 1.0, 2: 2.0}
+    assert [sum(hints_taken(streaming(steep, 5, backend))) for backend in (table(), table(padded=bucket))] == [0, 1]
+
+
+def test_a_backend_that_takes_no_trees_gets_chains():
+    forked = m.Hint(0, 1, 8), m.Hint(0, 2, 6), m.Hint(2, 3, 8)
+    tree, chain = (streaming(CHEAP, 1, table(_trees=trees), forked).next_batch(0).popitem()[1] for trees in (1, 0))
+    assert (list(tree.guesses), list(tree.parents)) == ([1, 2, 3], [-1, 0, 0, 1])
+    assert list(chain.guesses) == [1, 3] and chain.is_chain
+
+
+def test_no_pass_is_larger_than_the_backend_allows():
+    assert sum(hints_taken(streaming(CHEAP, 8, table(max_rows=20)))) == 12
+    made = engine(backend := table(max_rows=70), CHEAP)
+    for _ in range(3):
+        made.add(request := Request(opening(16, 50, resolution=1), backend.info, m.Mode.ROUNDS))
+        request.receive(request.codec.encode(m.Draft(1, (Proposal(3, Lattice((3,), (1,))),) * 32)), 0)
+    assert [list(made.next_batch(0)) for _ in range(2)] == [made.requests[:2], made.requests[2:]]
+
+
+def test_the_line_is_learnt_up_to_the_largest_pass():
+    def seconds(rows, cached):
+        return 0.010 + 5e-5 * max(0, rows - 64) + 4e-8 * cached
+
+    rng, costs = np.random.default_rng(0), PassCosts({2**n: seconds(2**n, 0) for n in range(10)})
+    assert costs.row_seconds(1) == 0 and costs.row_seconds(100) == pytest.approx(5e-5)
+    for rows, cached in rng.integers([1024, 500_000], size=(400, 2)).tolist():
+        costs.observe(rows, cached, 1.3 * seconds(rows, cached) * rng.lognormal(0, 0.05))
+    for case in (1, 0), (64, 400_000), (1024, 0):
+        assert costs.seconds(*case) == pytest.approx(1.3 * seconds(*case), rel=0.1)
+
+
+@pytest.mark.parametrize("streams", [64, 128])
+def test_a_crowd_gets_hints_and_nears_the_best_fixed_number(streams):
+    backend, pace = crowd.KeyedBackend(), (0.025, 0.0001)
+    measured = {2**n: pace[0] + pace[1] * 2**n for n in range(10)}
+
+    def speed_with(count):
+        class Fixed(Batcher):
+            def _add_hints(self, batch):
+                for request, rows in batch.items():
+                    if hints := list(islice(request.offer(True), count)):
+                        request.add_hints(rows, hints)
+
+        return crowd.serve(engine(backend, measured, kind=Fixed), backend, streams, 15, *pace)
+
+    fixed = [speed_with(count) for count in range(8)]
+    speed = crowd.serve(real := engine(backend, measured), backend, streams, 15, *pace)
+    assert real.totals.guessed > streams * real.totals.passes
+    assert speed > 0.9 * max(fixed) and 1.3 * fixed[0] < max(fixed) > fixed[-1]
+
+
+def test_rounds_are_advised_only_when_saturated_with_cheap_rows():
+    cases = (CHEAP, 16), (CHEAP, 4), (DEAR, 16)
+    assert [streaming(*case).advice() for case in cases] == [m.Mode.ROUNDS, m.Mode.STREAM, m.Mode.STREAM]
+
+
+def test_a_slow_reader_holds_back_only_itself():
+    made = streaming(DEAR, 2)
+    made.requests[0].unsent.extend([m.Tokens((1,))] * 16)
+    assert list(made.next_batch(0)) == [made.requests[1]]
+
+
+def test_newcomers_join_the_back_of_the_queue():
+    made = streaming(DEAR, 12, backend := table())
+    made.commit(batch := made.next_batch(0), run_pass(backend, batch), 1, 0)
+    made.add(Request(opening(16), backend.info, m.Mode.STREAM))
+    assert list(made.next_batch(0))[:4] == made.requests[8:12]
+
+
+def test_the_stages_of_a_pipeline_share_the_requests():
+    made = streaming(DEAR, 6, table(stages=3))
+    assert [list(made.next_batch(0)) for _ in range(4)] == [*(made.requests[n : n + 2] for n in (0, 2, 4)), []]
+
+
+@pytest.mark.parametrize("park", [False, True])
+def test_a_cache_in_flight_is_neither_released_nor_lent(park):
+    made = streaming(DEAR, 1, backend := table())
+    (request,) = batch = made.next_batch(0)
+    made.remove(request, park=park)
+    assert made.caches.used > 0 and made.caches.match(0, [0, 0], False)[1] == 0
+    made.commit(batch, run_pass(backend, batch), 1, 0)
+    assert (made.caches.used > 0, made.caches.match(0, [0, 0], False)[1], len(request.unsent)) == (park, park, 0)
+
+
+def test_a_cache_that_cannot_rewind_is_not_reused():
+    caches = engine(table(can_rewind=lambda cache, length: length == 4), DEAR).caches
+    caches.park(caches.take(0, [1], False)[0], [1, 2, 3, 4])
+    assert [caches.match(0, text, False)[1] for text in ([1, 2, 3, 9, 9], [1, 2, 3, 4, 5])] == [0, 4]
+
+
+def test_an_idle_request_gives_up_its_memory_however_old():
+    made = engine(backend := table(), DEAR, budget=60)
+    made.add(idle := Request(opening(16, prompt=[0] * 50), backend.info, m.Mode.ROUNDS))
+    made.commit(batch := made.next_batch(0), run_pass(backend, batch), 1, 0)
+    made.add(waiting := Request(opening(16), backend.info, m.Mode.STREAM))
+    assert not made.next_batch(1)
+    for now in (10, 11):
+        made.commit(batch := made.next_batch(now), run_pass(backend, batch), 1, now)
+        assert list(batch) == [waiting] and idle.lease is None
