@@ -13,11 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from cloud_verifier.backends import Work
-from cloud_verifier.backends.vllm import MAX_TOP_K, VllmBackend
+from cloud_verifier.backends import Rows, chain
+from cloud_verifier.backends.vllm import VllmBackend
 from sqs_core.sampling import Sampling
 
-_CONTEXTS, _ROWS, _PASSES = (64, 1024), (1, 4, 8), 8
+_CONTEXTS = 64, 1024
+_ROWS = 1, 4, 8
+_PASSES = 8
+_TOP_K = 128  # The stock routes return only a row's largest logits.
 _OWN = "vLLM's own step"
 
 Route = Callable[[list[int], int], object]  # Scores the last few rows of a text, whose start it has seen before.
@@ -27,13 +30,14 @@ def _stock_routes(model: str, options: list[str]) -> tuple[dict[str, Route], Cal
     from vllm import EngineArgs, LLMEngine, SamplingParams
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    flags = [f"--model={model}", f"--max-logprobs={MAX_TOP_K}", "--skip-tokenizer-init", *options]
+    flags = [f"--model={model}", f"--max-logprobs={_TOP_K}", "--skip-tokenizer-init", *options]
     arguments = EngineArgs.add_cli_args(FlexibleArgumentParser()).parse_args(flags)
     engine = LLMEngine.from_engine_args(EngineArgs.from_cli_args(arguments))
 
     def run(texts: list[list[int]], **settings: Any) -> list[float]:
         """Return when each step ended."""
-        params, ends = SamplingParams(detokenize=False, flat_logprobs=True, **settings), []
+        params = SamplingParams(detokenize=False, flat_logprobs=True, **settings)
+        ends = []
         for number, text in enumerate(texts):
             engine.add_request(str(number), {"prompt_token_ids": text}, params)
         while engine.has_unfinished_requests():
@@ -41,27 +45,32 @@ def _stock_routes(model: str, options: list[str]) -> tuple[dict[str, Route], Cal
             ends.append(time.perf_counter())
         return ends
 
-    scoring: dict[str, Any] = {"max_tokens": 1, "logprobs": MAX_TOP_K}
+    scoring: dict[str, Any] = {"max_tokens": 1, "logprobs": _TOP_K}
     routes: dict[str, Route] = {
         "a request a row": lambda text, rows: run([text[: len(text) - back] for back in range(rows)], **scoring),
         "prompt_logprobs": lambda text, _: run(
-            [text], prompt_logprobs=MAX_TOP_K, skip_reading_prefix_cache=False, **scoring
+            [text], prompt_logprobs=_TOP_K, skip_reading_prefix_cache=False, **scoring
         ),
     }
     return routes, lambda text: float(np.diff(run([text], max_tokens=2, ignore_eos=True))[-1])
 
 
 def main(model: str, *options: str) -> None:
-    backend, random = VllmBackend(model, options, timeout_s=600), np.random.default_rng(0)
-    cache, seconds = backend.open(), defaultdict[tuple[int, int, str], list[float]](list)
+    backend = VllmBackend(model, options, timeout_s=600)
+    random = np.random.default_rng(0)
+    cache = backend.open()
+    seconds = defaultdict[tuple[int, int, str], list[float]](list)
 
     def ours(text: list[int], rows: int) -> object:
-        return backend.run([Work(cache, text, len(text) - rows, rows, Sampling(top_k=MAX_TOP_K), 1)])
+        sampling = Sampling(top_k=_TOP_K)
+        return backend.run([Rows(cache, text, len(text) - rows, text[-rows:], chain(rows), range(rows), sampling)])
 
     stock, own_step = _stock_routes(model, list(options))
     routes = {"sqs-cloud": ours, **stock}
     for context in _CONTEXTS:
         text = random.integers(1000, size=context).tolist()
+        for start in range(0, context, backend.chunk):
+            backend.run([Rows(cache, text, start, text[start : start + backend.chunk])])
         for route in routes.values():
             route(text, 1)
         for _ in range(_PASSES):  # The text grows as an answer does, so rounds start all over a block.

@@ -60,7 +60,7 @@ class Comparison:
         edge, settings = rig.client(self.links[0]), (self.options["max_tokens"], self.options["temperature"])
         tokens, text = await edge.rendered(self.prompts[seed])
         if peer == peers.VLLM:
-            return await peers.vllm(str(self.vllm_url).rstrip("/"), tokens, *settings, edge.info.max_top_k)
+            return await peers.vllm(str(self.vllm_url).rstrip("/"), tokens, *settings)
         return peers.llama_cpp(self.llama_command, cores, text, *settings, seed)
 
     def _beside(self, runs: Runs, peer: str, theirs: Runs) -> Section:

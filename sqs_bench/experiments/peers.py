@@ -16,7 +16,7 @@ from sqs_core.errors import LinkError, ModelError
 LLAMA_CPP, VLLM = "llama.cpp", "vLLM"
 ABOUT = {
     LLAMA_CPP: ("own speculation", "It has both models in one process, on all cores, with no network."),
-    VLLM: ("own streaming", "It is `vllm serve`, reached directly, with the same temperature and top-k."),
+    VLLM: ("own streaming", "It is `vllm serve`, reached directly, with the same temperature and no top-k."),
 }
 
 
@@ -38,9 +38,9 @@ def llama_cpp(
     return {"decoded": int(found[1]), "decode_s": float(found[2])}
 
 
-async def vllm(url: str, prompt: Sequence[int], tokens: int, temperature: float, top_k: int) -> Record:
+async def vllm(url: str, prompt: Sequence[int], tokens: int, temperature: float) -> Record:
     """Stream one completion. It takes no seed, which would put vLLM on a slower sampler."""
-    sampling = {"temperature": temperature, "top_k": top_k, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
+    sampling = {"temperature": temperature, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
     body = {"prompt": list(prompt), "max_tokens": tokens, "stream": True, "return_token_ids": True, **sampling}
     arrivals = []
     try:

@@ -76,7 +76,7 @@ def test_compare(pair, flags, tmp_path):
 
 def test_the_vllm_peer_counts_tokens_after_the_first_chunk_and_names_a_wrong_url(cloud):
     async def stream(request):
-        assert (await request.json())["top_k"] == 7
+        assert (await request.json())["top_k"] == 0
         chunks = [json.dumps({"choices": [{"token_ids": ids}]}) for ids in ([1], [2, 3], [4])]
         return web.Response(text="".join(f"data: {chunk}\n\n" for chunk in (*chunks, "[DONE]")))
 
@@ -84,11 +84,11 @@ def test_the_vllm_peer_counts_tokens_after_the_first_chunk_and_names_a_wrong_url
         app = web.Application()
         app.router.add_post("/v1/completions", stream)
         async with listening(app, "127.0.0.1", 0) as url:
-            return await peers.vllm(url, [1], 4, 0.7, 7)
+            return await peers.vllm(url, [1], 4, 0.7)
 
     assert asyncio.run(measure())["decoded"] == 3
     with pytest.raises(LinkError, match="vllm serve"):
-        asyncio.run(peers.vllm(cloud, [1], 4, 0.7, 7))
+        asyncio.run(peers.vllm(cloud, [1], 4, 0.7))
 
 
 def test_compare_against_a_running_verifier(cloud, flags, tmp_path):

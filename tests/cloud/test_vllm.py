@@ -1,147 +1,232 @@
-"""The vllm backend, with its engine's process played by replies that were recorded from a real vLLM."""
+"""The vllm backend, with a stand-in for vLLM in its engine's process. tests/whole has the real one."""
 
 import json
+import shutil
 import signal
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
 
-import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+import torch
 
-from cloud_verifier.backends import Work
-from cloud_verifier.backends.vllm import MAX_TOP_K, VllmBackend, engine
+from cloud_verifier.backends import Rows, chain
+from cloud_verifier.backends.onnx import OnnxBackend
+from cloud_verifier.backends.samplers.batched import BatchedSampler
+from cloud_verifier.backends.vllm import VllmBackend, engine
+from cloud_verifier.backends.vllm.messages import Cache, Decoder, Encoder, decode_reply
+from cloud_verifier.backends.vllm.sampling import PassSampler
 from cloud_verifier.engine.request import read_open
 from edge_runtime import Client, InputError, ModelError, ProtocolError
 from edge_runtime.options import Options
 from edge_runtime.pairing import Pairing
-from parts import recorded
-from parts.recorded import DRAFT, LENGTH, PROMPT, SEEDED, TARGET
-from parts.running import fetch, refused, run, serving, succeeded, until
-from sqs_core.lattice import Lattice
+from parts import tiny
+from parts.rollbacks import check_a_large_pass, check_random_passes, one_row
+from parts.running import PATIENCE, ROOT, fetch, refused, run, serving, succeeded, until
 from sqs_core.sampling import Sampling
-from sqs_core.verify import LogitRows, Top, TopRows
 from sqs_core.wire.codec import Codec
 
-FIXED = {"raw": True, "max_tokens": LENGTH, "ignore_eos": True}
-GREEDY, SAMPLED = " red, green, and blue. These colours are", " red, blue, and green. The Pythagore"
+STAND_IN = sys.executable, str(ROOT / "tests/parts/vllm_standin.py")
+PROMPT = tiny.some_tokens(9)
+SEEDED = {"seed": 1, "max_tokens": 24, "ignore_eos": True}
+PENALTIES = {"repetition_penalty": 1.5, "presence_penalty": 0.5, "frequency_penalty": 0.5, "logit_bias": {5: 4.0}}
 
 
 @contextmanager
-def replayed(**options):
-    backend = VllmBackend(TARGET, engine=[sys.executable, recorded.__file__], **options)
+def standing_in(source, *options, **settings):
+    backend = VllmBackend(str(source), options, engine=STAND_IN, **settings)
     try:
-        with serving(backend) as url, Client(DRAFT, url, threads=1) as client:
-            yield backend, url, client
+        yield backend
     finally:
         backend.engine.close()
 
 
 @pytest.fixture(scope="module")
-def served():
-    with replayed() as parts:
-        yield parts
+def gate(tmp_path_factory):
+    return tmp_path_factory.mktemp("gate")
 
 
-@pytest.mark.real
-@pytest.mark.parametrize("scheme", ["cloud", "coupled", "auto", "qs", "k-sqs", "c-sqs"])
-def test_greedy_text_is_the_recorded_engines(served, scheme):
-    result = served[2].generate(PROMPT, scheme=scheme, temperature=0, **FIXED)
-    assert result.text == GREEDY and not result.stats.imposed_top_k
-    assert result.stats.accepted or "qs" not in scheme
+@pytest.fixture(scope="module")
+def backend(pair, gate):
+    with standing_in(pair.source, "--ranks=2", "--stages=2", f"--gate={gate}") as made:
+        yield made
 
 
-@pytest.mark.real
-def test_a_request_with_no_top_k_gets_the_announced_one_and_is_told(served):
-    _, url, client = served
-    assert json.loads(fetch(f"{url}/v1/info").text)["max_top_k"] == MAX_TOP_K
-    result = client.generate(PROMPT, scheme="coupled", **SEEDED, **FIXED)
-    assert (result.text, result.stats.imposed_top_k) == (SAMPLED, MAX_TOP_K)
-    assert not client.generate(PROMPT, top_k=5, **FIXED).stats.imposed_top_k
-    done = run("sqs-edge", "generate", PROMPT, "--raw", "--scheme=cloud", "--max-tokens=2", "--cloud", url)
-    assert succeeded(done) and f"top-k {MAX_TOP_K}" in done.err
+@contextmanager
+def holding(gate):
+    """Passes enter the engine and stay there. Yields a function that lists their ranks."""
+    (gate / "entered").write_text("")
+    (gate / "hold").touch()
+    try:
+        yield lambda: sorted((gate / "entered").read_text().split())
+    finally:
+        (gate / "hold").unlink()
 
 
-@pytest.mark.real
+@pytest.mark.parametrize("rank", [0, 1])
+def test_draws_are_the_references_across_rollbacks_and_reused_caches(backend, pair, rank):
+    check_random_passes(backend, pair.source, rank=rank)
+
+
+def test_a_pass_may_have_more_rows_than_are_sampled_at_once(backend, pair):
+    check_a_large_pass(backend, pair.source)
+
+
+def test_blocks_that_run_out_are_a_memory_error_until_some_are_released(backend):
+    def filling():
+        return Rows(backend.open(), [1], 0, [1] * 400)
+
+    held = [filling() for _ in range(backend.reserve() // backend.cache_bytes(400))]
+    for rows in held:
+        backend.run([rows])
+    with pytest.raises(MemoryError):
+        backend.run([last := filling()])
+    backend.release(held.pop().cache)
+    assert len(backend.run([last])) == 1
+    for rows in (*held, last):
+        backend.release(rows.cache)
+
+
 @pytest.mark.parametrize(
-    "setting",
-    [{"top_k": MAX_TOP_K + 1}, {"repetition_penalty": 1.1}, {"frequency_penalty": 0.1}, {"logit_bias": {5: 1.0}}],
+    ("start", "count", "parents"), [(1, 1, ()), (0, 0, ()), (0, 513, ()), (0, 3, (-1, 0, 0))], ids=str
 )
-def test_both_ends_refuse_what_the_top_rows_cannot_honour(served, setting):
-    backend, _, client = served
-    with pytest.raises(InputError, match=f"only the top {MAX_TOP_K}"):
-        client.generate(PROMPT, **setting)
-    unaware = Pairing(replace(backend.info, max_top_k=0), None)
-    for options in ({"top_k": 5} | setting, {}):
-        frame = Codec(backend.info.vocabulary.size).encode(unaware.opening([1], Options.given(options)))
-        with pytest.raises(ProtocolError, match=f"only the top {MAX_TOP_K}"):
-            read_open(frame, backend.info)
+def test_rows_that_would_harm_the_engine_never_reach_it(backend, start, count, parents):
+    with pytest.raises(ValueError):
+        backend.run([Rows(backend.open(), [1, 1], start, [1] * count, parents, range(len(parents)))])
+    assert one_row(backend) >= 0
 
 
-@pytest.mark.real
+def test_a_pass_is_padded_to_the_next_cuda_graph(backend):
+    assert [backend.padded(rows) for rows in (1, 3, 4, 8, 9)] == [1, 4, 4, 8, 9]
+
+
+def test_a_message_does_not_grow_with_the_text_and_has_the_settings_once():
+    sampling, sizes = Sampling(repetition_penalty=2, logit_bias=tuple((token, 1.0) for token in range(500))), []
+    for length in (33, 33_333):
+        encoder, decoder, cache, text = Encoder(1000, 10_000, 10), Decoder(), Cache(0), [7] * length
+        first = decoder.decode(encoder.encode([Rows(cache, text, 0, text[:-1], sampling=sampling)])).batch[0]
+        message = encoder.encode([Rows(cache, text, length - 1, [7, 8], chain(2), [0, 2**64 - 1], sampling)])
+        (rows,) = decoder.decode(message).batch
+        assert (rows.sampling, rows.keys, rows.text[:length]) == (sampling, [0, 2**64 - 1], text)
+        assert rows.text is first.text
+        sizes.append(len(message))
+    assert sizes[0] == sizes[1] < 200
+
+
+def test_a_sampler_out_of_memory_is_a_memory_error_in_the_verifier(monkeypatch):
+    def full(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(BatchedSampler, "__call__", full)
+    work = Decoder().decode(Encoder(8, 4, 4).encode([Rows(Cache(0), [1], 0, [1], chain(1), [0])]))
+    with pytest.raises(MemoryError):
+        decode_reply(PassSampler(torch.device("cpu")).reply(work, torch.zeros(1, 8).__getitem__))
+
+
+def test_seeded_text_is_another_backends_with_no_top_k_and_with_penalties(backend, pair, client):
+    schemes = "cloud", "coupled", "auto", "qs", "k-sqs", "c-sqs"
+    cases = [{"scheme": scheme, **SEEDED, **extra} for scheme in schemes for extra in ({}, PENALTIES)]
+    with serving(backend) as url, Client(pair.draft, url, threads=1) as ours, ThreadPoolExecutor(4) as pool:
+        assert json.loads(fetch(f"{url}/v1/info").text)["max_top_k"] == 0
+        results = list(pool.map(lambda case: ours.generate(PROMPT, **case), cases))
+    assert [each.token_ids for each in results] == [client.generate(PROMPT, **case).token_ids for case in cases]
+    assert sum(each.stats.accepted for each in results) and not any(each.stats.imposed_top_k for each in results)
+
+
+def test_every_stage_of_every_rank_has_a_pass_in_flight_at_once(backend, pair, gate):
+    expected = tiny.greedy(pair.source, PROMPT, 5)
+    with serving(backend) as url, Client(cloud=url) as client, ThreadPoolExecutor(4) as pool:
+        with holding(gate) as entered:
+            options = {"scheme": "cloud", "temperature": 0, "max_tokens": 5}
+            answers = [pool.submit(client.generate, PROMPT, **options) for _ in range(4)]
+            until(lambda: entered() == ["0", "0", "1", "1"])
+        assert [answer.result(PATIENCE).token_ids for answer in answers] == [expected] * 4
+
+
+def test_ranks_in_lockstep_idle_for_each_other_and_share_a_step_when_they_can(pair, tmp_path):
+    with standing_in(pair.source, "--ranks=2", "--lockstep", f"--gate={tmp_path}") as backend:
+        with ThreadPoolExecutor(3) as pool, holding(tmp_path) as entered:
+            answers = [pool.submit(one_row, backend, 0)]
+            until(lambda: entered() == ["0", "1-idle"])
+            answers += [pool.submit(one_row, backend, rank) for rank in (0, 1)]
+            until(lambda: len(backend.engine.connection._in_flight) == 3)
+            (tmp_path / "hold").unlink()
+            assert [answer.result(PATIENCE) for answer in answers] == tiny.greedy(pair.source, [1], 1) * 3
+            (tmp_path / "hold").touch()
+        assert entered() == ["0", "0", "1", "1-idle"]
+
+
+def test_an_engine_that_cannot_roll_back_is_refused_at_start_up(pair):
+    with pytest.raises(ModelError, match="cannot roll back"):
+        VllmBackend(str(pair.source), ["--cannot-roll-back"], engine=STAND_IN)
+
+
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["down", "slow"])
-def test_the_edge_resumes_once_the_engine_is_back(fault):
-    with replayed(timeout_s=3) as (backend, _, client):
-        ask, first = backend.engine.ask, backend.engine.process
+def test_the_edge_resumes_once_the_engine_is_back(pair, client, fault):
+    options = {"scheme": "coupled", **SEEDED, **PENALTIES}
+    with standing_in(pair.source, timeout_s=5) as backend, serving(backend) as url:
+        run_pass, first = backend.run, backend.engine.process
 
-        def failing(orders):
-            if orders[0]["start"] and backend.engine.process is first and first.returncode is None:
+        def failing(batch):
+            if batch[0].start > len(PROMPT) and first.poll() is None:
                 first.send_signal(fault)
-            return ask(orders)
+            return run_pass(batch)
 
-        backend.engine.ask = failing
-        result = client.generate(PROMPT, scheme="coupled", **SEEDED, **FIXED)
-        assert result.text == SAMPLED and result.stats.reconnects and backend.engine.process is not first
+        backend.run = failing
+        with Client(pair.draft, url, threads=1, patience=PATIENCE) as ours:
+            result = ours.generate(PROMPT, **options)
+        assert result.stats.reconnects and backend.engine.process is not first
+    assert result.token_ids == client.generate(PROMPT, **options).token_ids
 
 
-@pytest.mark.real
-def test_a_cache_from_before_a_restart_is_rebuilt_by_resuming():
-    with replayed() as (backend, _, client):
-        before = client.generate(PROMPT, scheme="cloud", temperature=0, **FIXED | {"max_tokens": 2})
+def test_a_restart_loses_the_caches_and_must_bring_back_the_same_model(pair, tmp_path, caplog):
+    source, options = shutil.copytree(pair.source, tmp_path / "target"), {"scheme": "cloud", "temperature": 0}
+    with standing_in(source) as backend, serving(backend) as url, Client(cloud=url) as client:
+        before, first = client.generate(PROMPT, max_tokens=2, **options), backend.engine.connection
         backend.engine.process.kill()
-        until(lambda: backend.engine.restarts and backend.available)
-        after = client.generate(PROMPT, scheme="cloud", temperature=0, **FIXED)
-        assert (before.stats.reconnects, after.stats.reconnects, after.text) == (0, 1, GREEDY)
+        until(lambda: backend.engine.connection is not first)
+        after = client.generate(PROMPT, max_tokens=9, **options)
+        assert (before.stats.reconnects, after.stats.reconnects) == (0, 1)
+        assert after.token_ids == tiny.greedy(source, PROMPT, 9)
 
-
-@pytest.mark.real
-def test_a_verifier_whose_engine_will_not_start_sends_requests_elsewhere():
-    with replayed() as (backend, url, _):
-        backend.engine._command = [sys.executable, "-c", ""]
+        tiny.edit_config(source, rms_norm_eps=0.5)
         backend.engine.process.kill()
-        until(lambda: "restarting" in fetch(f"{url}/health").text)
+        until(lambda: any("another model" in str(getattr(each, "fields", "")) for each in caplog.records))
+        assert "restarting" in fetch(f"{url}/health").text
         assert [fetch(f"{url}/{route}").status for route in ("health", "v1/generate")] == [503, 503]
 
 
-@pytest.mark.real
-def test_ties_that_run_past_the_reply_are_fetched(served, monkeypatch):
-    logits = np.full(served[0].info.vocabulary.size, -9.0)
-    logits[1000:1100] = 1
-
-    def ask(orders):
-        ids = np.argsort(-logits)[: orders[0]["width"]]
-        return [{"rows": [(ids.tolist(), logits[ids].tolist())]}]
-
-    monkeypatch.setattr(served[0].engine, "ask", ask)
-    (rows,) = served[0].run([Work(served[0].open(), [1], 0, 1, Sampling(top_k=2), 1)])
-    assert [rows.probability(0, token) for token in range(1000, 1100)] == pytest.approx([0.01] * 100)
+@pytest.fixture(scope="module")
+def limited(pair):
+    """A verifier that announces a `max_top_k`, as those of release 1.0 do on vLLM."""
+    backend = OnnxBackend(pair.target, threads=1)
+    backend.info = replace(backend.info, max_top_k=3)
+    with serving(backend) as url, Client(pair.draft, url, threads=1) as client:
+        yield backend.info, url, client
 
 
-@given(st.integers(0, 2**32), st.integers(1, 12), st.sampled_from([0, 0.5, 2]), st.floats(0.3, 1), st.floats(0, 0.3))
-def test_top_rows_that_settle_top_k_equal_whole_rows(seed, top_k, temperature, top_p, min_p):
-    random, sampling = np.random.default_rng(seed), Sampling(temperature, top_k, top_p, min_p)
-    logits = random.normal(size=64).round(1)  # It has ties, and ids from 60 up are padding.
-    ranked = np.lexsort((random.random(64), -logits))
-    tops = (Top.of(ranked[:width], logits[ranked[:width]], 60) for width in range(1, 65))
-    top = next(top for top in tops if top.settles(top_k if temperature else 1))
-    ours, whole = TopRows([top], sampling), LogitRows(logits[None, :60], sampling, [1], 1)
-    assert [ours.probability(0, token) for token in range(60)] == pytest.approx(whole.distribution(0).tolist())
-    q_hat = Lattice(tuple(sorted({int(logits[:60].argmax()), int(logits[:60].argmin())})), (7, 1))
-    for key in range(20):
-        assert (ours.draw(0, key), ours.draw(0, key, q_hat)) == (whole.draw(0, key), whole.draw(0, key, q_hat))
+def test_a_request_with_no_top_k_gets_the_announced_one_and_is_told(limited, client):
+    _, url, ours = limited
+    result = ours.generate(PROMPT, scheme="coupled", **SEEDED)
+    assert result.stats.imposed_top_k == 3
+    assert result.token_ids == client.generate(PROMPT, scheme="coupled", top_k=3, **SEEDED).token_ids
+    assert not ours.generate(PROMPT, top_k=2, **SEEDED).stats.imposed_top_k
+    done = run("sqs-edge", "generate", "the", "--raw", "--scheme=cloud", "--max-tokens=2", "--cloud", url)
+    assert succeeded(done) and "top-k 3" in done.err
+
+
+@pytest.mark.parametrize("setting", [{"top_k": 4}, {"repetition_penalty": 1.1}, {"logit_bias": {5: 1.0}}])
+def test_both_ends_refuse_what_an_announced_top_k_cannot_honour(limited, setting):
+    info, _, client = limited
+    with pytest.raises(InputError, match="only the top 3"):
+        client.generate(PROMPT, **setting)
+    unaware = Pairing(replace(info, max_top_k=0), None)
+    for options in ({"top_k": 2} | setting, {}):
+        frame = Codec(info.vocabulary.size).encode(unaware.opening([1], Options.given(options)))
+        with pytest.raises(ProtocolError, match="only the top 3"):
+            read_open(frame, info)
 
 
 @pytest.mark.parametrize("release", ["0.31.2", "0.320.0", "1.0.0"])

@@ -1,31 +1,31 @@
 """The vllm backend on a real vLLM. `make test-vllm` installs one for the CPU, and runs these.
 
-With SQS_RECORD=1 they also rewrite the recording that tests/cloud/test_vllm.py replays.
+A CPU has vLLM's model runner V1. GPUs have V2, whose Triton kernels run here in Triton's interpreter.
 """
 
-import json
 import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
-import numpy as np
 import psutil
 import pytest
 
-from cloud_verifier.backends import Work
 from cloud_verifier.backends.torch import TorchBackend
-from cloud_verifier.backends.vllm import ENGINE, VllmBackend, supervisor
-from edge_runtime import Client
-from export.store import obtain
-from parts import recorded, tiny
-from parts.recorded import DRAFT, LENGTH, PROMPT, SEEDED, TARGET
-from parts.running import cloud_process, refused, run, serving
-from sqs_core.sampling import Sampling
+from cloud_verifier.backends.vllm import ENGINE, VllmBackend
+from edge_runtime import Client, ModelError
+from parts import tiny
+from parts.rollbacks import check_a_large_pass, check_random_passes, one_row
+from parts.running import PATIENCE, ROOT, cloud_process, refused, run, serving, succeeded, until
 
 BIN = Path(os.environ.get("SQS_TEST_VLLM", ""), "bin").absolute()
-ON_CPU = "--enforce-eager", "--block-size=32"
+TARGET, DRAFT = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
 SCHEMES = "cloud", "coupled", "auto", "qs", "k-sqs", "c-sqs"
+EAGER = "--enforce-eager"
+# On a CPU, --enforce-eager skips the warm-up in which V1 makes a pipeline's buffers.
+TRACED = '--compilation-config={"mode": 2, "backend": "eager"}'
+GATED = "--worker-cls=parts.vllm_worker.GatedWorker"
 
 pytestmark = pytest.mark.skipif(not os.environ.get("SQS_TEST_VLLM"), reason="run `make test-vllm`")
 
@@ -35,120 +35,128 @@ def _small_engine():
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VLLM_CPU_KVCACHE_SPACE", "1")
         patch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+        patch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")  # A lone worker then lives in the engine core, as on a GPU.
         patch.setenv("OMP_NUM_THREADS", "1")
         yield
 
 
-@pytest.fixture(scope="module")
-def real():
-    """The engine has 24 blocks, so that the tests run it out of them."""
-    passes, ask = [], supervisor.Supervisor.ask
+def checkpoint(folder, family="llama", **config):
+    """vLLM's attention for the CPU needs heads of 32 or more."""
+    return tiny.checkpoint(folder / "target", family, hidden_size=128, head_dim=32, **config)
 
-    def noted(self, orders):
-        passes.append((orders, replies := ask(self, orders)))
-        return replies
 
-    options = "--dtype=float32", "--max-model-len=256", "--num-gpu-blocks-override=24", *ON_CPU
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(supervisor.Supervisor, "ask", noted)
-        backend = VllmBackend(TARGET, options, engine=[str(BIN / "python"), *ENGINE[1:]])
-        backend.passes, backend.first_passes = passes, list(passes)
+@contextmanager
+def started(model, *options, runner="V1", gate=""):
+    path = [ROOT / "tests", *([ROOT / "tests/parts/interpreted_triton"] if runner == "V2" else [])]
+    settings = [f"PYTHONPATH={os.pathsep.join(map(str, path))}", f"SQS_TEST_GATE={gate}"]
+    command = ["env", *settings, f"VLLM_USE_V2_MODEL_RUNNER={int(runner == 'V2')}", str(BIN / "python"), *ENGINE[1:]]
+    backend = VllmBackend(str(model), ["--dtype=float32", "--block-size=32", *options], engine=command)
+    try:
         yield backend
+    finally:
         backend.engine.close()
 
 
-def test_rows_are_those_of_transformers_across_rollbacks_repeats_and_lost_caches(real):
-    text = tiny.some_tokens(100)
-    expected, cache = tiny.reference_logits(TARGET, text), real.open()
-
-    def check(length, start, scored, reused):
-        real.run([Work(cache, text[:length], start, scored, Sampling(top_k=20), 1)])
-        ((_,), (reply,)) = real.passes[-1]
-        assert reply["reused"] == reused and len(reply["rows"]) == scored
-        for (ids, logits), row in zip(reply["rows"], expected[length - scored : length], strict=True):
-            assert np.allclose(logits, row[ids], atol=2e-3) and np.allclose(logits, -np.sort(-row)[:36], atol=2e-3)
-
-    check(30, 0, 0, 0)
-    for _ in range(2):  # A repeated round, across the end of a block.
-        check(36, 30, 6, 30)
-    real.run([Work(cache, [*text[:60], *[7] * 9], 36, 0, Sampling(), 1)])
-    check(64, 60, 4, 60)
-    check(65, 64, 1, 64)
-    check(34, 32, 2, 32)
-    for _ in range(4):
-        real.run([Work(real.open(), [9] * 200, 0, 0, Sampling(), 1)])
-    check(40, 34, 3, 0)
-    real.release(cache)
-    check(41, 40, 1, 0)
-
-
-def test_greedy_text_is_the_torch_backends_for_concurrent_clients_and_a_second_time(real):
-    prompts = ["Why is the sky blue?", "Write a haiku about rain.", "What is a prime number?"]
-    options = {"temperature": 0, "max_tokens": 24}
-    with serving(TorchBackend(TARGET, precision="fp32")) as url, Client(cloud=url) as client:
-        expected = {prompt: client.generate(prompt, scheme="cloud", **options).token_ids for prompt in prompts}
-    cases = [(prompt, scheme) for scheme in SCHEMES for prompt in prompts]
-    with serving(real) as url, Client(DRAFT, url, threads=1) as client, ThreadPoolExecutor(6) as pool:
-        results = list(pool.map(lambda case: client.generate(case[0], scheme=case[1], **options), cases * 2))
-    assert [result.token_ids for result in results] == [expected[prompt] for prompt, _ in cases * 2]
-    assert max(len(orders) for orders, _ in real.passes) > 1 and sum(result.stats.accepted for result in results) > 100
-
-
-def test_sampled_text_is_the_torch_backends_under_the_same_top_k(real):
-    options, texts = {"raw": True, "max_tokens": LENGTH, "ignore_eos": True}, []
-    for backend in (TorchBackend(TARGET, precision="fp32"), real):
-        with serving(backend) as url, Client(DRAFT, url, threads=1) as client:
-            top_k = 0 if backend is real else real.info.max_top_k
-            texts.append([client.generate(PROMPT, scheme=s, top_k=top_k, **SEEDED, **options).text for s in SCHEMES])
-    assert texts[0] == texts[1]
-    if os.environ.get("SQS_RECORD"):
-        record(real, options)
-
-
-def record(real, options):
-    prompt, kept = obtain(DRAFT).tokenizer().encode(PROMPT).ids, list(real.first_passes)
-    with serving(real) as url, Client(DRAFT, url, threads=1) as client:
-        real.passes.clear()
-        client.generate(prompt, scheme="c-sqs", temperature=0, **options)
-        client.generate(prompt, scheme="cloud", **SEEDED, **options)
-    lines = [json.dumps(each, separators=(",", ":")) for each in (real.engine.facts, *kept, *real.passes)]
-    recorded.RECORDING.write_text("\n".join(lines) + "\n")
+@contextmanager
+def holding(gate):
+    """Yields a function that lists the steps that have run since, each as rank.stage."""
+    (gate / "ran").write_text("")
+    (gate / "hold").touch()
+    try:
+        yield lambda: sorted((gate / "ran").read_text().split())
+    finally:
+        (gate / "hold").unlink()
 
 
 @pytest.mark.parametrize(
-    ("parallel", "worker"),
+    ("runner", "family", "config"),
     [
-        (["--tensor-parallel-size=2", "--enforce-eager"], "Worker_TP1"),
-        (["--data-parallel-size=2", "--enforce-eager"], "EngineCore_DP1"),
-        # On a CPU, --enforce-eager skips the warm-up in which vLLM makes a pipeline's buffers.
-        (["--pipeline-parallel-size=2", '--compilation-config={"mode": 2, "backend": "eager"}'], "Worker_PP1"),
+        ("V1", "gemma3_text", {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}),
+        ("V2", "mistral", {"sliding_window": 16}),
     ],
+    ids=["V1-gemma3", "V2-mistral"],
 )
-def test_parallel_options_reach_the_engine(tmp_path, parallel, worker):
-    source = tiny.checkpoint(tmp_path / "target", hidden_size=128, num_attention_heads=4, num_key_value_heads=2)
-    prompt, flags = tiny.some_tokens(9), ("--backend=vllm", "--precision=fp32", "--", "--block-size=32", *parallel)
-    options = {"scheme": "c-sqs", "temperature": 0, "max_tokens": 40, "ignore_eos": True}
-    with cloud_process(source, *flags, name=BIN / "sqs-cloud") as server, Client(source, server.url) as client:
-        with ThreadPoolExecutor(3) as pool:
-            texts = list(pool.map(lambda _: client.generate(prompt, **options).token_ids, range(3)))
-        assert texts == [tiny.greedy(source, prompt, 40)] * 3
-        assert worker in "".join(server.log)
+def test_draws_are_the_references_across_rollbacks_and_reused_caches(tmp_path, runner, family, config):
+    """There are more caches than the runner has slots, and so few blocks that each is used again."""
+    source = checkpoint(tmp_path, family, **config)
+    with started(source, EAGER, "--max-num-seqs=4", "--num-gpu-blocks-override=26", runner=runner) as backend:
+        check_random_passes(backend, source, passes=60)
+        check_a_large_pass(backend, source)
 
 
-def test_the_edge_resumes_when_vllm_is_killed_and_no_process_outlives_the_verifier(tmp_path):
-    source = tiny.checkpoint(tmp_path / "target", hidden_size=128, num_attention_heads=4, num_key_value_heads=2)
-    prompt, flags = tiny.some_tokens(9), ("--backend=vllm", "--precision=fp32", "--", *ON_CPU)
+def test_a_real_models_text_is_the_torch_backends_with_no_top_k_and_with_penalties():
+    penalties = {"repetition_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 0.5, "logit_bias": {28: 3.0}}
+    settings = [{"temperature": 0}, {"seed": 1, "temperature": 1.2}, {"seed": 2, "temperature": 0.9, **penalties}]
+    cases = [{"scheme": scheme, "max_tokens": 12, **each} for scheme in SCHEMES for each in settings]
+
+    def answers(backend):
+        with serving(backend) as url, Client(DRAFT, url, threads=1) as client, ThreadPoolExecutor(6) as pool:
+            return list(pool.map(lambda case: client.generate("Why is the sky blue?", **case), cases))
+
+    expected = answers(TorchBackend(TARGET, precision="fp32"))
+    with started(TARGET, EAGER, "--max-model-len=256") as backend:
+        results = answers(backend)
+    assert [each.token_ids for each in results] == [each.token_ids for each in expected]
+    assert sum(each.stats.accepted for each in results) > 30 and not any(each.stats.imposed_top_k for each in results)
+
+
+@pytest.mark.parametrize("runner", ["V1", "V2"])
+def test_a_pass_runs_on_the_first_stage_while_another_is_on_the_second(tmp_path, runner):
+    source = checkpoint(tmp_path)
+    with started(source, "--pipeline-parallel-size=2", TRACED, GATED, runner=runner, gate=tmp_path) as backend:
+        with ThreadPoolExecutor(2) as pool, holding(tmp_path) as ran:
+            answers = [pool.submit(one_row, backend, token=1)]
+            until(lambda: ran() == ["0.0", "0.1"])
+            answers.append(pool.submit(one_row, backend, token=2))
+            until(lambda: ran() == ["0.0", "0.0", "0.1"])
+            assert backend.stages == 2 and not answers[0].done()
+        assert [[each.result(PATIENCE)] for each in answers] == [tiny.greedy(source, [token], 1) for token in (1, 2)]
+        check_random_passes(backend, source, passes=15)
+
+
+@pytest.mark.parametrize("family", ["llama", "mixtral"])
+def test_data_parallel_ranks_are_in_a_pass_at_once(tmp_path, family):
+    """The ranks of a mixture of experts step together, so one idles for the other."""
+    source = checkpoint(tmp_path, family)
+    with started(source, "--data-parallel-size=2", EAGER, GATED, gate=tmp_path) as backend:
+        for rank in (0, 1):
+            check_random_passes(backend, source, passes=10, rank=rank)
+        with ThreadPoolExecutor(2) as pool, holding(tmp_path) as ran:
+            answers = [pool.submit(one_row, backend, rank) for rank in (0, 1)]
+            until(lambda: ran() == ["0.0", "1.0"] or (family == "mixtral" and ran()))
+        assert [each.result(PATIENCE) for each in answers] == tiny.greedy(source, [1], 1) * 2
+
+
+def test_on_two_workers_the_edge_resumes_when_one_is_killed_and_none_outlives_the_verifier(tmp_path):
+    source, prompt = checkpoint(tmp_path), tiny.some_tokens(9)
+    flags = "--backend=vllm", "--precision=fp32", "--", EAGER, "--block-size=32", "--tensor-parallel-size=2"
     with cloud_process(source, *flags, name=BIN / "sqs-cloud") as server:
-        with Client(source, server.url, patience=300) as client:
+        with Client(source, server.url, patience=600) as client:
             stream = client.stream(prompt, scheme="c-sqs", temperature=0, max_tokens=200, ignore_eos=True)
             next(stream)
-            psutil.Process(server.pid).children(recursive=True)[-1].kill()
+            family = psutil.Process(server.pid).children(recursive=True)
+            next(each for each in family if "Worker_TP1" in " ".join(each.cmdline())).kill()
             result = list(stream)[-1].result
         assert result.token_ids == tiny.greedy(source, prompt, 200) and result.stats.reconnects
-        family = psutil.Process(server.pid).children(recursive=True)
+        family += psutil.Process(server.pid).children(recursive=True)
         server.send_signal(signal.SIGKILL)
     _, alive = psutil.wait_procs(family, timeout=60)
     assert not [each for each in alive if each.status() != psutil.STATUS_ZOMBIE]
+
+
+def test_a_quantised_checkpoint_is_named_in_the_precision(tmp_path):
+    source = checkpoint(tmp_path)
+    awq = {"quant_method": "awq", "bits": 4, "group_size": 128, "zero_point": True, "version": "gemm"}
+    tiny.edit_config(source, quantization_config=awq, dtype="bfloat16")
+    script = f"from {ENGINE[-1]} import *; print(precision(configure({str(source)!r}, '', [])))"
+    named = succeeded(run(BIN / "python", "-c", script)).splitlines()[-1]
+    assert "awq" in named and named.endswith(" weights, bf16")
+
+
+def test_a_model_with_recurrent_layers_is_refused(tmp_path):
+    source = checkpoint(tmp_path, "lfm2", layer_types=["conv", "full_attention"], block_auto_adjust_ff_dim=False)
+    with pytest.raises(ModelError), started(source, EAGER):
+        pass
 
 
 @pytest.mark.parametrize("option", ["--no-such-option", "--enable-prefix-caching"])

@@ -1,39 +1,37 @@
-"""vLLM scores the rows, on as many GPUs and machines as it is given. Only each row's largest logits come back."""
+"""vLLM's workers run the model and the batched sampler, on as many GPUs and machines as they are given.
 
-import math
+A pass goes from here through `supervisor` to the process of `engine`, whose `relay` hands it to each `worker` of its
+rank. vLLM's own scheduler and sampler stay idle.
+"""
+
 import sys
-from collections import defaultdict
+import threading
+from bisect import bisect_left
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import Any
 
-from cloud_verifier.backends import Work, identity
-from cloud_verifier.backends.vllm.supervisor import Supervisor
+from cloud_verifier.backends import Backend, Rows, identity
+from cloud_verifier.backends.samplers.table import TableDraws, split
+from cloud_verifier.backends.vllm.check import check_rollback
+from cloud_verifier.backends.vllm.messages import Cache, Encoder, decode_reply
+from cloud_verifier.backends.vllm.supervisor import Connection, Supervisor, wait_for
 from export import checkpoint
 from export.tokenizer import read_tokenizer
-from sqs_core.errors import InputError, ModelError, SqsError
-from sqs_core.sampling import Sampling
-from sqs_core.verify import Rows, Top, TopRows
+from sqs_core.errors import InputError, ModelError
 from sqs_core.wire.errors import Code, ProtocolError
 from sqs_core.wire.info import Info
+from sqs_core.wire.messages import MAX_ROUND
 
-MAX_TOP_K = 128
 ENGINE = (sys.executable, "-m", "cloud_verifier.backends.vllm.engine")
+
 _MAX_BATCH = 64
+_MAX_ROWS = 2048
+_MIN_ROWS = 2 * MAX_ROUND
+_RELEASE_S = 0.2  # The engine counts a cache as free a moment before another thread has released it.
 
 
-@dataclass(frozen=True)
-class _Cache:
-    """The name of some KV blocks inside the engine, and of the data-parallel rank that has them."""
-
-    number: int
-    rank: int
-    restarts: int  # The engine's, when this was opened.
-
-
-class VllmBackend:
+class VllmBackend(Backend):
     def __init__(
         self,
         name: str,
@@ -49,25 +47,31 @@ class VllmBackend:
         revision = checkpoint.revision(folder)
         source = (str(folder.resolve()), "") if Path(name).expanduser().is_dir() else (name, revision)
         self.engine = Supervisor([*engine, *source, *options], timeout_s)
-        facts = self.engine.facts
-        self._width = int(facts["width"])
-        tokenizer, vocabulary = read_tokenizer(folder, self._width)
-        self.tokenizer_json = tokenizer.to_str()
-        self.info = Info(
-            model=checkpoint.display_name(name),
-            precision=facts["precision"],
-            runtime=facts["runtime"],
-            context_length=facts["context"],
-            target=identity(revision, "vllm", facts["precision"], facts["variant"]),
-            vocabulary=vocabulary,
-            max_top_k=MAX_TOP_K,
-        )
-        self.max_requests = max_batch or min(_MAX_BATCH, facts["requests"]) * facts["ranks"]
-        self.chunk = 64 if facts["device"] == "cpu" else 512
-        self._numbers, self._released = count(), defaultdict[int, list[int]](list)  # By rank.
         try:
-            self._check_rollback()
-        except SqsError as error:
+            self._facts = facts = self.engine.connection.facts
+            if facts.max_rows < _MIN_ROWS:
+                raise InputError(f"vLLM's --max-num-batched-tokens must be {_MIN_ROWS} or more")
+            tokenizer, vocabulary = read_tokenizer(folder, facts.width)
+            self.tokenizer_json = tokenizer.to_str()
+            self.info = Info(
+                model=checkpoint.display_name(name),
+                precision=facts.precision,
+                runtime=facts.runtime,
+                context_length=facts.context,
+                target=identity(revision, "vllm", facts.precision, facts.variant),
+                vocabulary=vocabulary,
+            )
+            self.ranks = facts.ranks
+            self.stages = facts.stages
+            self.max_requests = min(max_batch or _MAX_BATCH, facts.max_requests)
+            self.max_rows = min(_MAX_ROWS, facts.max_rows)
+            self.chunk = min(64 if facts.device == "cpu" else 512, self.max_rows - MAX_ROUND - 2)
+            self._numbers = count()
+            self._lock = threading.Condition()  # It keeps messages in the order of encoding.
+            self._use(self.engine.connection)
+            for rank in range(self.ranks):
+                check_rollback(self, rank, facts.block_tokens)
+        except BaseException as error:
             self.engine.close()
             if isinstance(error, ProtocolError):
                 raise ModelError("vLLM failed, or timed out, in its first pass: see its log above") from None
@@ -75,75 +79,55 @@ class VllmBackend:
 
     @property
     def available(self) -> bool:
-        return self.engine.up
+        return self.engine.connection.up
 
-    def cache_budget(self) -> int:
-        # One rank's, since nothing keeps the long texts from all falling to the same rank.
-        return int(self.engine.facts["blocks"] * self.engine.facts["block_bytes"])
+    def reserve(self, cap: int = 0) -> int:
+        """vLLM has set the memory aside already."""
+        size = self._facts.blocks * self._facts.block_bytes
+        return min(cap or size, size)
 
     def cache_bytes(self, length: int) -> int:
-        return int(-(-length // self.engine.facts["block_tokens"]) * self.engine.facts["block_bytes"])
+        return -(-length // self._facts.block_tokens) * self._facts.block_bytes
 
-    def open(self) -> _Cache:
-        return _Cache(number := next(self._numbers), number % self.engine.facts["ranks"], self.engine.restarts)
+    def open(self, rank: int = 0) -> Cache:
+        return Cache(next(self._numbers), rank)
 
-    def release(self, cache: _Cache) -> None:
-        """The engine hears of it with the next pass."""
-        self._released[cache.rank].append(cache.number)
+    def release(self, cache: Cache) -> None:
+        with self._lock:
+            self._encoders[cache.rank].release(cache)
+            self._lock.notify_all()
 
-    def run(self, batch: Sequence[Work]) -> list[Rows]:
-        if any(work.start and work.cache.restarts != self.engine.restarts for work in batch):
-            # The engine would read the whole text in one pass. A request that resumes has it read in chunks.
-            raise ProtocolError(Code.UNAVAILABLE, "the verifier's engine has restarted", retry_after=0.1)
-        kept = [1 if work.sampling.temperature == 0 else work.sampling.top_k or MAX_TOP_K for work in batch]
-        # The spare logits see past padding, and past ties with the k-th, which half precision makes common.
-        widths = {index: k + max(16, k // 4) for index, k in enumerate(kept)}
-        tops: dict[int, list[Top]] = {}
-        while widths:
-            replies = self.engine.ask([self._order(batch[index], width) for index, width in widths.items()])
-            for index, reply in zip(widths, replies, strict=True):
-                tops[index] = [Top.of(ids, logits, self.info.vocabulary.size) for ids, logits in reply["rows"]]
-            widths = {
-                index: 8 * width
-                for index, width in widths.items()
-                if width < self._width and not all(top.settles(kept[index]) for top in tops[index])
-            }
-        return [TopRows(tops[index], work.sampling) for index, work in enumerate(batch)]
+    def padded(self, rows: int) -> int:
+        sizes = self._facts.graph_sizes
+        return sizes[bisect_left(sizes, rows)] if sizes and rows <= sizes[-1] else rows
 
-    def _order(self, work: Work, width: int) -> dict[str, Any]:
-        return {
-            "cache": work.cache.number,
-            "rank": work.cache.rank,
-            "tokens": list(work.tokens),
-            "start": work.start,
-            "scored": work.scored,
-            "width": min(width, self._width),
-            "released": self._released.pop(work.cache.rank, []),
-        }
+    def run(self, batch: Sequence[Rows]) -> list[TableDraws]:
+        rank = batch[0].cache.rank
+        self._check_shape(batch)
+        with self._lock:
+            if self._connection is not self.engine.connection:
+                self._use(self.engine.connection)
+            connection = self._connection
+            encoder = self._encoders[rank]
+            if any(rows.start and rows.cache.encoder is not encoder for rows in batch):
+                raise ProtocolError(Code.UNAVAILABLE, "the verifier's engine has restarted", retry_after=0.1)
+            if not self._lock.wait_for(lambda: encoder.fits(batch), _RELEASE_S):
+                raise MemoryError
+            reply = connection.send(rank, encoder.encode(batch))
+        return split(decode_reply(wait_for(reply)), batch)
 
-    def _check_rollback(self) -> None:
-        """The scheduler leans on vLLM's insides, so see that a cache that was rolled back scores as a new one does.
+    def _use(self, connection: Connection) -> None:
+        facts = connection.facts
+        size = self.info.vocabulary.size
+        self._connection = connection
+        self._encoders = [Encoder(size, facts.blocks, facts.block_tokens) for _ in range(self.ranks)]
 
-        It rolls back over the end of a block, and then runs a lone row, for which a GPU has a path of its own.
-        """
-        if self.info.context_length < 8:
-            raise InputError("the vllm backend needs a context of 8 or more")
-        length = min(self.engine.facts["block_tokens"] + 2, self.info.context_length - 1)
-        text, start, used, fresh = [3 + index % 7 for index in range(length)], length - 4, self.open(), self.open()
-
-        def ask(cache: _Cache, tokens: list[int], start: int, scored: int) -> list[dict[int, float]]:
-            (reply,) = self.engine.ask([self._order(Work(cache, tokens, start, scored, Sampling(), 1), MAX_TOP_K)])
-            return [dict(zip(*row, strict=True)) for row in reply["rows"]] if reply["reused"] == start else []
-
-        ask(used, text[:start] + [0] * (length - start), 0, 0)
-        resumed = ask(used, text[:-1], start, 1) + ask(used, text, length - 1, 1)
-        expected = ask(fresh, text, 0, 2)
-        self.release(used)
-        self.release(fresh)
-        tolerance = 1e-2 if self.info.precision == "fp32" else 1.0  # Half precision differs by kernel.
-        if len(resumed) != 2 or not all(
-            abs(ours.get(token, math.inf) - theirs[token]) < tolerance
-            for ours, theirs in zip(resumed, expected, strict=True)
-            for token in list(theirs)[:8]
-        ):
-            raise ModelError(f"{self.info.runtime} cannot roll back the KV cache of this model: use --backend torch")
+    def _check_shape(self, batch: Sequence[Rows]) -> None:
+        """vLLM checks none of this, and would crash or read a stranger's block."""
+        if len(batch) > self._facts.max_requests or sum([len(rows.tokens) for rows in batch]) > self._facts.max_rows:
+            raise ValueError("the pass is larger than vLLM's limits")
+        for rows in batch:
+            if rows.start > rows.cache.length or not rows.start < rows.end <= self._facts.context:
+                raise ValueError("the rows are empty, or lie beyond their cache or the context")
+            if len(rows.parents) > 2 and not rows.is_chain:
+                raise ValueError("the vllm backend takes only chains")

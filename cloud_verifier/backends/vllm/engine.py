@@ -1,48 +1,67 @@
-"""The process that holds vLLM. Its arguments are the model, its revision on the hub or "", then vLLM's own flags.
-
-It first writes one line of JSON: facts about the model, or {"error"}. It then answers each line of orders with a line
-of replies, and stops when its input ends.
-
-An order is {"cache", "rank", "tokens", "start", "scored", "width", "released"}: a `Work`, and the caches that its rank
-may free. Its reply is {"reused", "rows"}: how many tokens the cache supplied, and for each scored row the ids and the
-values of its `width` largest logits.
-"""
+"""The process that starts vLLM. Its arguments are the model, its revision on the hub or "", then vLLM's own flags."""
 
 import asyncio
-import json
 import os
 import sys
-import threading
-import time
-from collections import Counter
+from functools import partial
 from importlib.metadata import PackageNotFoundError, version
-from itertools import count
 from pathlib import Path
 from typing import Any, NoReturn
 
+from cloud_verifier.backends.vllm.facts import Facts
+from cloud_verifier.backends.vllm.relay import Relay
 from export.checkpoint import stamp
-from sqs_core.errors import InputError, ModelError, SqsError
+from sqs_core.errors import InputError, ModelError
 
-SERIES = "0.32"  # scheduler.py uses parts of vLLM that any release may change.
+SERIES = "0.32"  # runners.py uses parts of vLLM that any release may change.
 
+_ENVIRONMENT = {
+    "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # A forked worker would hold the verifier's pipe open.
+    "VLLM_NO_USAGE_STATS": "1",
+    "VLLM_USE_FLASHINFER_SAMPLER": "0",  # Only vLLM's warm-up would use it, and compiling it takes nvcc.
+}
 _FIXED = {
-    "scheduler_cls": "cloud_verifier.backends.vllm.scheduler.RollbackScheduler",
+    "worker_extension_cls": "cloud_verifier.backends.vllm.worker.PassWorker",
     "async_scheduling": False,
     "enable_prefix_caching": False,  # The verifier reuses prefixes itself, to the token and within one API key.
-    "disable_hybrid_kv_cache_manager": True,  # It frees what has left a sliding window, which a rollback needs.
-    "logprobs_mode": "raw_logits",
-    "max_logprobs": -1,
+    "disable_hybrid_kv_cache_manager": True,  # All layers then share one table of blocks.
     "skip_tokenizer_init": True,
     "language_model_only": True,
 }
 _REFUSED = (
-    *("model", "revision", "tokenizer", "hf_config_path", "logits_processors"),  # The target would not be as announced.
-    *("speculative_config", "kv_transfer_config", "kv_offloading_size"),  # They have their own claims on KV blocks.
-    *("max_num_queued_reqs", "max_num_queued_tokens"),  # A pass is all or nothing.
+    # The target would not be as announced.
+    *("model", "revision", "tokenizer", "hf_config_path"),
+    # They have their own claims on KV blocks.
+    *("speculative_config", "kv_transfer_config", "kv_offloading_size", "ec_transfer_config"),
+    # They belong to vLLM's scheduler and sampler, and would be ignored.
+    *("scheduler_cls", "max_num_queued_reqs", "max_num_queued_tokens", "enable_return_routed_experts"),
+    *("logits_processors", "logprobs_mode", "max_logprobs", "watermark_config"),
+    # They leave a worker with the hidden states or logits of only some rows.
+    *("kv_sharing_fast_prefill", "prefill_context_parallel_size", "enable_lora"),
+    # The ranks would change under the verifier.
+    *("enable_elastic_ep", "enable_fault_tolerance"),
 )
-_STOP_S = 10
 _PRECISIONS = {"torch.float32": "fp32", "torch.float16": "fp16", "torch.bfloat16": "bf16"}
-_request_ids = map(str, count())
+
+
+class VllmEngine:
+    """Calls the workers of each rank through that rank's engine core."""
+
+    def __init__(self, client: Any, facts: Facts) -> None:
+        self._client = client
+        self.facts = facts
+        self.lockstep: bool = facts.ranks > 1 and client.vllm_config.model_config.is_moe
+
+    @property
+    def alive(self) -> bool:
+        return not self._client.resources.engine_dead
+
+    async def run(self, rank: int, message: bytes) -> bytes:
+        replies = await _call_workers(self._client, rank, "run_pass", message)
+        return next((reply for reply in replies if reply is not None), b"")
+
+    def close(self) -> None:
+        self._client.shutdown()
 
 
 def check_version() -> str:
@@ -56,11 +75,20 @@ def check_version() -> str:
     return found
 
 
-def _load(model: str, revision: str, flags: list[str]) -> Any:
+def precision(config: Any) -> str:
+    model = config.model_config
+    name = _PRECISIONS[str(model.dtype)]
+    if model.quantization:
+        name = f"{model.quantization} weights, {name}"
+    if config.cache_config.cache_dtype != "auto":
+        name += f", {config.cache_config.cache_dtype} cache"
+    return name
+
+
+def configure(model: str, revision: str, flags: list[str]) -> Any:
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.usage.usage_lib import UsageContext
     from vllm.utils.argparse_utils import FlexibleArgumentParser
-    from vllm.v1.engine.async_llm import AsyncLLM
 
     def refuse(message: str) -> NoReturn:
         raise InputError(f"vLLM's options: {message}")
@@ -73,117 +101,81 @@ def _load(model: str, revision: str, flags: list[str]) -> Any:
             refuse(f"--{name.replace('_', '-')} cannot be set under sqs-cloud (see docs/scaling.md)")
     vars(given).update(_FIXED, model=model, revision=revision or None, disable_log_stats=True)
     # The context selects the batch limits that `vllm serve` would have.
-    return AsyncLLM.from_engine_args(AsyncEngineArgs.from_cli_args(given), usage_context=UsageContext.OPENAI_API_SERVER)
-
-
-def _facts(config: Any, release: str) -> dict[str, Any]:
-    model, cache, ranks = config.model_config, config.cache_config, config.parallel_config.data_parallel_size
-    if model.is_diffusion:
+    config = AsyncEngineArgs.from_cli_args(given).create_engine_config(UsageContext.OPENAI_API_SERVER)
+    if config.model_config.is_diffusion:
         raise ModelError("a diffusion model does not write one token after another")
-    precision = _PRECISIONS[str(model.dtype)]
-    if model.quantization:
-        precision = f"{model.quantization} weights, {precision}"
-    if cache.cache_dtype != "auto":
-        precision += f", {cache.cache_dtype} cache"
+    return config
+
+
+def _start(config: Any) -> Any:
+    from vllm.transformers_utils.config import maybe_register_config_serialize_by_value
+    from vllm.v1.engine.core_client import EngineCoreClient
+    from vllm.v1.executor import Executor
+
+    from cloud_verifier.backends.vllm.pipeline import pipelined
+
+    maybe_register_config_serialize_by_value()
+    executor = Executor.get_class(config)
+    if config.parallel_config.pipeline_parallel_size > 1:
+        executor = partial(pipelined, executor)
+    return EngineCoreClient.make_async_mp_client(config, executor, log_stats=False)
+
+
+async def _call_workers(client: Any, rank: int, method: str, *arguments: object) -> list[Any]:
+    core = client.core_engines[rank]
+    replies: list[Any] = await client._call_utility_async("collective_rpc", method, None, arguments, engine=core)
+    return replies
+
+
+async def _facts(client: Any, release: str) -> Facts:
+    config = client.vllm_config
+    model = config.model_config
+    ranks = len(client.core_engines)
+    workers = [each for rank in range(ranks) for each in await _call_workers(client, rank, "prepare_for_passes")]
+    if not all(worker["can_roll_back"] for worker in workers):
+        raise ModelError("the vllm backend can roll back only causal attention: see Limits in docs/scaling.md")
     # vLLM chooses between LongRoPE's two sets of factors once, by the context.
     long_rope = "longrope" in repr(getattr(model.hf_text_config, "rope_parameters", ""))
     layer_bytes = 2 * model.get_total_num_kv_heads() * model.get_head_size() * model.dtype.itemsize
-    return {
-        "runtime": f"vllm {release} on {config.device_config.device_type}",
-        "device": config.device_config.device_type,
-        "precision": precision,
-        "variant": repr(
+    block_tokens = workers[0]["block_tokens"]
+    return Facts(
+        runtime=f"vllm {release} on {config.device_config.device_type}",
+        device=config.device_config.device_type,
+        precision=precision(config),
+        variant=repr(
             (model.hf_overrides, config.load_config.load_format == "dummy", long_rope and model.max_model_len)
         ),
-        "files": model.revision or stamp(Path(model.model)),
-        "context": model.max_model_len,
-        "width": model.get_vocab_size(),
-        "ranks": ranks,
-        "requests": config.scheduler_config.max_num_seqs,
-        "blocks": cache.num_gpu_blocks // ranks - 1,  # vLLM keeps one for itself.
-        "block_tokens": cache.block_size,
-        "block_bytes": cache.block_size * model.get_total_num_hidden_layers() * layer_bytes,
-    }
-
-
-async def _score(engine: Any, order: dict[str, Any], together: int) -> dict[str, Any]:
-    """The last row is the one that vLLM would sample from. Those before it are, to vLLM, rows of the prompt."""
-    from vllm import SamplingParams
-
-    tokens, scored, width = order["tokens"], order["scored"], order["width"]
-    params = SamplingParams(
-        max_tokens=1,
-        temperature=0,
-        detokenize=False,
-        flat_logprobs=True,
-        logprobs=width if scored else None,
-        prompt_logprobs=width if scored > 1 else None,
-        extra_args={name: order[name] for name in ("cache", "start", "scored", "released")} | {"together": together},
+        files=model.revision or stamp(Path(model.model)),
+        context=model.max_model_len,
+        width=model.get_vocab_size(),
+        ranks=ranks,
+        stages=config.parallel_config.pipeline_parallel_size,
+        max_requests=config.scheduler_config.max_num_seqs,
+        max_rows=config.scheduler_config.max_num_batched_tokens,
+        graph_sizes=workers[0]["graph_sizes"],
+        blocks=min(worker["blocks"] for worker in workers) - 1,  # vLLM keeps one for padding.
+        block_tokens=block_tokens,
+        block_bytes=block_tokens * model.get_total_num_hidden_layers() * layer_bytes,
     )
-    outputs = engine.generate(
-        {"prompt_token_ids": tokens}, params, next(_request_ids), data_parallel_rank=order["rank"]
-    )
-    output = [each async for each in outputs][-1]
-    earlier = _positions(output.prompt_logprobs)[1:] if scored > 1 else []
-    # Each position starts with the token that followed it, which shows that these are the right rows.
-    if [ids[0] for ids, _ in earlier] != tokens[len(tokens) - scored + 1 :]:
-        raise RuntimeError("vLLM returned other rows than were asked for")
-    rows = earlier + (_positions(output.outputs[0].logprobs) if scored else [])
-    return {"reused": output.num_cached_tokens, "rows": [(ids[1:], logits[1:]) for ids, logits in rows]}
 
 
-def _positions(flat: Any) -> list[tuple[list[int], list[float]]]:
-    spans = zip(flat.start_indices, flat.end_indices, strict=True)
-    return [(flat.token_ids[start:end], flat.logprobs[start:end]) for start, end in spans]
-
-
-async def _serve(engine: Any, lines: asyncio.Queue[bytes], channel: Any) -> None:
-    while not engine.errored:
-        try:
-            line = await asyncio.wait_for(lines.get(), 1)
-        except asyncio.TimeoutError:  # An engine that dies while idle is noticed too.
-            continue
-        if not line:
-            return
-        orders = json.loads(line)
-        by_rank = Counter(order["rank"] for order in orders)
-        replies = await asyncio.gather(*(_score(engine, order, by_rank[order["rank"]]) for order in orders))
-        print(json.dumps(replies), file=channel, flush=True)
-
-
-async def _main(model: str, revision: str, *flags: str) -> None:
-    channel = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)  # vLLM logs to standard output.
-    os.environ.setdefault("VLLM_WORKER_MULTIPROC_METHOD", "spawn")  # A forked worker would hold the channel open.
-    os.environ.setdefault("VLLM_NO_USAGE_STATS", "1")
-    loop, lines, loaded = asyncio.get_running_loop(), asyncio.Queue[bytes](), threading.Event()
-
-    def listen() -> None:
-        with os.fdopen(os.dup(0), "rb") as orders:
-            for line in orders:
-                loop.call_soon_threadsafe(lines.put_nowait, line)
-        loop.call_soon_threadsafe(lines.put_nowait, b"")
-        time.sleep(_STOP_S * loaded.is_set())
-        if sys.platform != "win32":
-            os.killpg(0, 9)  # The verifier has gone, and neither a load nor a pass that hangs can be interrupted.
-
-    threading.Thread(target=listen, daemon=True).start()
+async def _load(model: str, revision: str, *flags: str) -> VllmEngine:
+    release = check_version()
     try:
-        release = check_version()
-        engine = _load(model, revision, list(flags))
-        facts = _facts(engine.vllm_config, release)
-    except (SqsError, ValueError) as error:
-        cause = str(error) if isinstance(error, SqsError) else f"vLLM cannot load {model}: {error}"
-        print(json.dumps({"error": cause}), file=channel, flush=True)
-        return
-    try:
-        loaded.set()
-        print(json.dumps(facts), file=channel, flush=True)
-        await _serve(engine, lines, channel)
-    finally:
-        engine.shutdown()
+        client = _start(configure(model, revision, list(flags)))
+    except InputError:
+        raise
+    except ValueError as error:
+        raise ModelError(f"vLLM cannot load {model}: {error}") from None
+    return VllmEngine(client, await _facts(client, release))
+
+
+async def _main() -> None:
+    for name, value in _ENVIRONMENT.items():
+        os.environ.setdefault(name, value)
+    await Relay().serve(partial(_load, *sys.argv[1:]))
 
 
 if __name__ == "__main__":
-    asyncio.run(_main(*sys.argv[1:]))
+    asyncio.run(_main())
     os._exit(0)  # vLLM's destructors print tracebacks when they run during the interpreter's exit.

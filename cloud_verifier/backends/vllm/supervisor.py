@@ -1,4 +1,4 @@
-"""Keeps the engine's process running, and speaks to it in lines of JSON."""
+"""Keeps the engine's process running, and carries passes to it."""
 
 import atexit
 import json
@@ -11,41 +11,93 @@ import threading
 import time
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from itertools import count
+from queue import SimpleQueue
 
+from cloud_verifier.backends.vllm.facts import Facts
+from cloud_verifier.backends.vllm.frames import Frame, read_frames, write_frame
 from sqs_core.errors import ModelError
-from sqs_core.terminal.pipes import ask_line
 from sqs_core.wire.errors import Code, ProtocolError
 
 _log = logging.getLogger(__name__)
 
 _Process = subprocess.Popen[bytes]
-_SAME_TARGET = "files", "precision", "variant", "context", "width", "ranks"
-_RETRY_S, _GRACE_S = 10, 3
+Reply = SimpleQueue[bytes | None]  # It gets one item, which is None if the engine stopped first.
+
+_RETRY_S = 10
+_GRACE_S = 3
+_POLL_S = 0.2
+
+
+class Connection:
+    """One run of the engine. Any number of passes may be in flight."""
+
+    def __init__(self, process: _Process) -> None:
+        assert process.stdin and process.stdout
+        self._input = process.stdin
+        self._output = process.stdout
+        if not (hello := next(read_frames(self._output), None)):
+            raise ModelError("vLLM stopped while it loaded: see its log above")
+        if "error" in (fields := json.loads(hello.body)):
+            raise ModelError(fields["error"])
+        self.facts = Facts(**fields)
+        self.up = True
+        self._tags = count()
+        self._in_flight: dict[int, tuple[float, Reply]] = {}  # When each was sent, oldest first.
+        self._lock = threading.Lock()  # Never held over a write, which blocks while the engine hangs.
+        threading.Thread(target=self._receive, name="engine-replies", daemon=True).start()
+
+    def send(self, rank: int, message: bytes) -> Reply:
+        """Only one thread may send at a time."""
+        tag = next(self._tags)
+        reply = Reply()
+        with self._lock:
+            if not self.up:
+                raise _restarting()
+            self._in_flight[tag] = time.monotonic(), reply
+        try:
+            write_frame(self._input, Frame(tag, rank, message))
+        except (OSError, ValueError):  # The pipe is broken, or closed.
+            self.fail()
+        return reply
+
+    def longest_wait(self) -> float:
+        with self._lock:
+            return next((time.monotonic() - sent for sent, _ in self._in_flight.values()), 0)
+
+    def fail(self) -> None:
+        with self._lock:
+            self.up = False
+            while self._in_flight:
+                self._in_flight.popitem()[1][1].put(None)
+
+    def _receive(self) -> None:
+        with self._output:
+            for frame in read_frames(self._output):
+                with self._lock:
+                    if waiting := self._in_flight.pop(frame.tag, None):
+                        waiting[1].put(frame.body)
+        self.fail()
+
+
+def wait_for(reply: Reply) -> bytes:
+    if (body := reply.get()) is None:
+        raise _restarting()
+    return body
 
 
 class Supervisor:
-    """An engine that dies, or takes over `timeout_s` for a pass, is started again. Meanwhile `up` is false."""
+    """An engine that dies, or takes over `timeout_s` for a pass, is started again, with a new `connection`."""
 
     def __init__(self, command: Sequence[str], timeout_s: float) -> None:
-        self._command, self._timeout_s = command, timeout_s
+        self._command = command
+        self._timeout_s = timeout_s
         self._closed = threading.Event()
         atexit.register(self.close)
         started = time.monotonic()
-        self.facts = self._start()
+        self.connection = self._start()
         self._load_s = time.monotonic() - started
-        self.up, self.restarts = True, 0
         threading.Thread(target=self._supervise, name="engine", daemon=True).start()
-
-    def ask(self, orders: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        """Run one pass, and return a reply for each order."""
-        process, line = self.process, b""
-        if self.up:
-            line = ask_line(process, json.dumps(orders).encode(), self._timeout_s, lambda: self._give_up(process))
-        if not line:
-            raise ProtocolError(Code.UNAVAILABLE, "the verifier's engine is restarting", retry_after=1)
-        replies: list[dict[str, Any]] = json.loads(line)
-        return replies
 
     def close(self) -> None:
         """Return once the engine has let go of its GPUs."""
@@ -58,47 +110,53 @@ class Supervisor:
             self.process.wait(10)
         _kill(self.process)
 
-    def _start(self) -> dict[str, Any]:
+    def _start(self) -> Connection:
         # A process group of its own holds vLLM's workers too, and does not hear the terminal's Ctrl-C.
         pipe = subprocess.PIPE
         self.process = subprocess.Popen(self._command, stdin=pipe, stdout=pipe, start_new_session=True)
-        assert self.process.stdout
-        facts: dict[str, Any] = {}
-        with suppress(ValueError):
-            facts = json.loads(self.process.stdout.readline())
-        if "error" in facts or not facts:
+        try:
+            return Connection(self.process)
+        except ModelError:
             _kill(self.process)
-            raise ModelError(facts.get("error", "vLLM stopped while it loaded: see its log above"))
-        return facts
+            raise
 
     def _supervise(self) -> None:
         while True:
-            status = self.process.wait()
-            self.up = False
-            _kill(self.process)
+            while self.connection.up and self.process.poll() is None:
+                if self.connection.longest_wait() > self._timeout_s:
+                    _log.error("a pass outlasted --engine-timeout")
+                    self.connection.fail()
+                    _kill(self.process)
+                time.sleep(_POLL_S)
+            self.connection.fail()
             if self._closed.is_set():
                 return
-            _log.error("the engine stopped, and is being restarted", extra={"fields": {"status": status}})
-            watchdog = threading.Timer(3 * self._load_s + self._timeout_s, lambda: _kill(self.process))
-            watchdog.daemon = True
-            watchdog.start()
-            try:
-                facts = self._start()
-                if any(facts[name] != self.facts[name] for name in _SAME_TARGET):
-                    _kill(self.process)
-                    raise ModelError("it came back with another model: restart the verifier")
-                self.restarts += 1
-                self.up = True
-                _log.info("the engine is back")
-            except (ModelError, OSError) as error:
-                _log.error("the engine did not start", extra={"fields": {"cause": str(error)}})
-            watchdog.cancel()
-            self._closed.wait(0 if self.up else _RETRY_S)
+            _kill(self.process)
+            _log.error("the engine stopped, and is being restarted", extra={"fields": {"status": self.process.poll()}})
+            while not self._closed.is_set() and not self._restart():
+                self._closed.wait(_RETRY_S)
 
-    def _give_up(self, process: _Process) -> None:
-        self.up = False
-        _log.error("a pass outlasted --engine-timeout")
-        _kill(process)
+    def _restart(self) -> bool:
+        watchdog = threading.Timer(3 * self._load_s + self._timeout_s, lambda: _kill(self.process))
+        watchdog.daemon = True
+        watchdog.start()
+        try:
+            connection = self._start()
+            if connection.facts.promised != self.connection.facts.promised:
+                _kill(self.process)
+                raise ModelError("it came back with another model: restart the verifier")
+        except (ModelError, OSError) as error:
+            _log.error("the engine did not start", extra={"fields": {"cause": str(error)}})
+            return False
+        finally:
+            watchdog.cancel()
+        self.connection = connection
+        _log.info("the engine is back")
+        return True
+
+
+def _restarting() -> ProtocolError:
+    return ProtocolError(Code.UNAVAILABLE, "the verifier's engine is restarting", retry_after=1)
 
 
 def _kill(process: _Process) -> None:
