@@ -1,24 +1,25 @@
 """The tuned graph in ONNX Runtime: the fastest backend on a CPU."""
 
 from collections.abc import Sequence
-from functools import partial
 
-from cloud_verifier.backends import Work, identity
+import numpy as np
+from numpy.typing import NDArray
+
+from cloud_verifier.backends import Backend, Rows, identity
 from cloud_verifier.backends.memory import free_memory
+from cloud_verifier.backends.samplers.reference import LogitDraws
 from sqs_core.model.bundle import Bundle
 from sqs_core.model.cache import Cache
 from sqs_core.model.decoder import Decoder, Feed
-from sqs_core.model.providers import runtime
-from sqs_core.verify import LogitRows, Rows
+from sqs_core.model.providers import choose, runtime
 from sqs_core.wire.info import Info
+from sqs_core.wire.messages import MAX_ROUND
 
 _SLOTS = 8
 _CUDA_CACHE_BYTES = 2**31  # ONNX Runtime does not say what a GPU has free.
 
 
-class OnnxBackend:
-    available = True
-
+class OnnxBackend(Backend):
     def __init__(
         self,
         bundle: Bundle,
@@ -28,43 +29,59 @@ class OnnxBackend:
         context: int | None = None,
         max_batch: int | None = None,
     ) -> None:
-        load = partial(Decoder, bundle, provider=device or "auto", threads=threads, context=context)
         manifest = bundle.manifest
-        # Idle slots cost time, so a lone request has a graph of its own. The two cannot share their packed weights.
-        self._lone = self._packed = load()
-        provider = self._lone.provider.short_name
-        roomy = provider == "cpu" and free_memory() > 2 * bundle.size
-        if (slots := max_batch or (_SLOTS if roomy else 1)) > 1 and manifest.layout == "tuned":
-            self._packed = load(slots=slots)
-        self.max_requests, self.chunk = self._packed.slots, 64 if provider == "cpu" else 512
+        provider = choose(device or "auto", manifest).short_name
+        slots = max_batch or (_SLOTS if provider == "cpu" else 1)
+        self._decoder = Decoder(
+            bundle, provider=device or "auto", threads=threads, context=context, trees=True, slots=slots
+        )
+        self.max_requests = self._decoder.slots
+        self.chunk = 64 if provider == "cpu" else 512
+        self.max_rows = self.chunk + self.max_requests * (MAX_ROUND + 1)
         self.tokenizer_json = bundle.checked("tokenizer").read_text(encoding="utf-8")
         self.info = Info(
             model=manifest.source,
             precision=manifest.precision,
             runtime=f"{runtime()} on {provider}",
-            context_length=self._lone.context,
+            context_length=self._decoder.context,
             target=identity(manifest.revision, manifest.precision, manifest.files["weights"].sha256),
             vocabulary=manifest.vocabulary,
         )
 
-    def cache_budget(self) -> int:
-        return _CUDA_CACHE_BYTES if self._lone.provider.short_name == "cuda" else free_memory() // 2
+    def reserve(self, cap: int = 0) -> int:
+        return cap or (_CUDA_CACHE_BYTES if self._decoder.provider.short_name == "cuda" else free_memory() // 2)
 
     def cache_bytes(self, length: int) -> int:
-        return self._lone.cache_bytes(length)
+        return self._decoder.cache_bytes(length)
 
-    def open(self) -> Cache:
-        return self._lone.open()
+    def open(self, rank: int = 0) -> Cache:
+        return self._decoder.open()
 
     def release(self, cache: Cache) -> None:
         cache.free()
 
-    def run(self, batch: Sequence[Work]) -> list[Rows]:
-        for work in batch:
-            work.cache.length = work.start
-        feeds = [Feed(work.cache, work.tokens[work.start :], work.scored, work.repeatable) for work in batch]
-        results = (self._packed if len(feeds) > 1 else self._lone).run_packed(feeds)
-        return [
-            LogitRows(logits, work.sampling, work.tokens, work.prompt_length)
-            for work, logits in zip(batch, results, strict=True)
-        ]
+    def takes_trees(self, requests: int, repeatable: bool) -> bool:
+        """A CPU has rows to spare only for a lone request. A tree's rows round differently from a chain's."""
+        return self._decoder.trees and requests == 1 and not repeatable
+
+    def run(self, batch: Sequence[Rows]) -> list[LogitDraws]:
+        feeds = []
+        for rows in batch:
+            rows.cache.length = rows.start
+            visible = None if rows.is_chain else _visible(rows)
+            feeds.append(Feed(rows.cache, rows.tokens, rows.scored, rows.repeatable, visible))
+        results = self._decoder.run_packed(feeds)
+        return [LogitDraws(logits, rows) for rows, logits in zip(batch, results, strict=True)]
+
+    def keep(self, rows: Rows, path: Sequence[int]) -> None:
+        if not rows.is_chain:
+            rows.cache.keep(rows.root, [rows.root + row for row in path])
+
+
+def _visible(rows: Rows) -> NDArray[np.bool_]:
+    """[rows, cache entries]. Each row sees itself, the text, and the guesses on its path."""
+    visible = np.tri(len(rows.tokens), rows.end, rows.start, dtype=np.bool_)
+    tree = visible[rows.root - rows.start :, rows.root :]
+    for row in range(1, rows.scored):
+        tree[row, :row] = tree[rows.parents[row], :row]
+    return visible

@@ -25,8 +25,9 @@ _HIDDEN = -3e4  # Added to a masked attention score. It fits half precision.
 class Feed:
     """Tokens to append to a cache, and how many of the last of them to return logits for.
 
-    ONNX Runtime has other kernels for a lone row. `repeatable` pads one row to two, which makes the logits the same,
-    bit for bit, however the text is cut into passes or packed with others.
+    ONNX Runtime has other kernels for a lone row. `repeatable` avoids them, which makes the logits the same, bit for
+    bit, however the text is cut into passes or packed with others. A pass of one row then runs as two. In a packed
+    pass, only attention sees the extra row.
 
     `visible` [tokens, cache length + tokens] says which entries each token attends to, itself included, and so fixes
     its position. By default that is all before it.
@@ -40,7 +41,11 @@ class Feed:
 
 
 class Decoder:
-    """A loaded bundle, for one thread. It takes up to `slots` feeds a pass, or with `masked` one that may be a tree."""
+    """A loaded bundle, for one thread. A pass takes up to `slots` chains, or with `masked` or `trees` one tree.
+
+    `masked` is the leanest graph for a draft: every pass has a mask, and a sliding window counts cache entries. With
+    `trees`, only a feed with `visible` pays for a mask, and a window counts the entries that a row can see.
+    """
 
     def __init__(
         self,
@@ -50,6 +55,7 @@ class Decoder:
         threads: int | None = None,
         context: int | None = None,
         masked: bool = False,
+        trees: bool = False,
         slots: int = 1,
         profile: Path | None = None,
     ) -> None:
@@ -57,14 +63,20 @@ class Decoder:
         self.provider = providers.choose(provider, manifest)
         self.context = min(context or manifest.context, manifest.context)
         tuned = manifest.layout == "tuned"
-        self.masked = masked and tuned and self.provider.short_name == "cpu"  # No other provider takes a mask.
+        maskable = tuned and self.provider.short_name == "cpu"  # No other provider takes a mask.
+        self.trees = trees and maskable
         self.slots = slots if tuned else 1
-        rewrite = partial(rewrites.pack, slots=slots) if self.slots > 1 else rewrites.add_mask if self.masked else None
+        self._branched = self.trees or self.slots > 1
+        self.masked = masked and maskable and not self._branched
+        branches = partial(rewrites.add_branches, slots=self.slots, trees=self.trees)
+        rewrite = branches if self._branched else rewrites.add_mask if self.masked else None
         self.session = open_session(bundle, self.provider, threads, rewrite, profile)
         self._dtype = np.dtype(np.float16 if manifest.precision in providers.HALF_PRECISIONS else np.float32)
         self._binding = self.session.io_binding()
         self._bound: list[list[Place]] = [[] for _ in range(self.slots)]
         self._idle = [self.open() for _ in range(self.slots - 1)]
+        names = [each.name for each in self.session.get_inputs()]
+        self._windows = {name: int(name.removeprefix("mask.")) for name in names if name.startswith("mask.")}
         self._width: int = self.session.get_outputs()[0].shape[-1]
 
     def cache_bytes(self, length: int) -> int:
@@ -89,6 +101,11 @@ class Decoder:
         return self.run_packed([Feed(cache, tokens, scored, repeatable, visible)])[0]
 
     def run_packed(self, feeds: Sequence[Feed]) -> list[Logits]:
+        if any(feed.visible is not None for feed in feeds):
+            if len(feeds) > 1 or not (self.masked or self.trees):
+                raise ValueError("a tree needs a pass of its own, on a decoder that takes masks")
+            if self.trees and not feeds[0].cache.length and len(feeds[0].tokens) > 1:
+                return [self._run_first_tree(feeds[0])]
         try:
             for feed in feeds:
                 self._make_room(feed)
@@ -105,6 +122,13 @@ class Decoder:
         ends = np.cumsum([feed.scored for feed in feeds])
         return np.split(logits[: ends[-1], : self.manifest.vocabulary.size], ends[:-1])
 
+    def _run_first_tree(self, feed: Feed) -> Logits:
+        """On an empty cache, attention rotates by slot whatever `positions` says. So the first row goes ahead."""
+        assert feed.visible is not None
+        first = self.run(feed.cache, feed.tokens[:1], int(feed.scored == len(feed.tokens)))
+        rest = self.run(feed.cache, feed.tokens[1:], feed.scored - len(first), visible=feed.visible[1:])
+        return np.concatenate([first, rest])
+
     def _make_room(self, feed: Feed) -> None:
         if (length := feed.cache.length + len(feed.tokens)) > self.context:
             raise InputError(f"{length} tokens do not fit a context of {self.context}")
@@ -120,36 +144,67 @@ class Decoder:
         tokens: list[int] = []
         positions: list[int] = []
         wanted: list[int] = []
-        inputs: dict[str, NDArray[Any]] = {}
         for slot, feed in enumerate(feeds):
-            first, start, rows = len(tokens), feed.cache.length, len(feed.tokens) + self._padding(feed)
-            tokens += [*feed.tokens, 0][:rows]
-            positions += range(start, start + rows) if feed.visible is None else (feed.visible.sum(axis=1) - 1).tolist()
-            wanted += range(first + len(feed.tokens) - feed.scored, first + len(feed.tokens))
-            inputs |= self._slot(slot, feed.cache, first, rows)
-        for slot in range(len(feeds), self.slots):
-            if not (idle := self._idle[slot - 1]).capacity:
-                idle.resize(1)
-            inputs |= self._slot(slot, idle, 0, 1)
+            start = feed.cache.length
+            self._bind_cache(slot, feed.cache, len(feed.tokens) + self._padding(feed))
+            tokens += feed.tokens
+            if feed.visible is None:
+                positions += range(start, start + len(feed.tokens))
+            else:
+                positions += (feed.visible.sum(axis=1) - 1).tolist()
+            wanted += range(len(tokens) - feed.scored, len(tokens))
+        if len(feeds) == 1 and self._padding(feeds[0]):
+            tokens.append(0)
+            positions.append(positions[0] + 1)
         wanted = wanted or [0]  # The graph cannot return no rows.
-        inputs |= {"tokens": _longs([tokens]), "positions": _longs([positions]), "wanted": _longs(wanted)}
-        if self.slots > 1:
-            inputs["rows"] = _longs([len(tokens)])
-        if self.masked:
-            inputs["mask"] = mask = np.zeros((1, 1, len(tokens), feeds[0].cache.length + len(tokens)), self._dtype)
+        self._bind(tokens=_longs([tokens]), positions=_longs([positions]), wanted=_longs(wanted))
+        if self._branched:
+            self._bind_branch(feeds)
+        elif self.masked:
+            mask = np.zeros((1, 1, len(tokens), feeds[0].cache.length + len(tokens)), self._dtype)
             if feeds[0].visible is not None:
                 mask[0, 0, ~feeds[0].visible] = _HIDDEN
+            self._bind(mask=mask)
 
-        for name, array in inputs.items():
-            self._binding.bind_cpu_input(name, array)
         logits = np.empty((1, len(wanted), self._width), np.float32)
         self._binding.bind_output("logits", "cpu", 0, np.float32, logits.shape, logits.ctypes.data)
         self.session.run_with_iobinding(self._binding)
         return logits.reshape(len(wanted), -1)
 
-    def _slot(self, slot: int, cache: Cache, first: int, rows: int) -> dict[str, NDArray[Any]]:
-        """Bind a cache to a slot, and return the slot's other inputs."""
-        suffix = f"@{slot}" * (self.slots > 1)
+    def _bind_branch(self, feeds: Sequence[Feed]) -> None:
+        """The inputs that `rewrites.add_branches` added."""
+        visible = feeds[0].visible
+        self._bind(plain=np.array(len(feeds) == 1 and visible is None), tree=np.array(visible is not None))
+        for name, window in self._windows.items():
+            self._bind(**{name: self._mask(visible, window)})
+        if self.slots == 1:
+            return
+        order: list[int] = []
+        attended = 0
+        for slot, feed in enumerate(feeds):
+            rows = [*range(len(order), len(order) + len(feed.tokens))] * (1 + self._padding(feed))
+            self._bind(**{f"rows@{slot}": _longs(rows)})
+            order += range(attended, attended + len(feed.tokens))
+            attended += len(rows)
+        self._bind(order=_longs(order))
+        for slot in range(len(feeds), self.slots):
+            idle = self._idle[slot - 1]
+            if not idle.capacity:
+                idle.resize(1)
+            if self._bound[slot] is not idle.places:
+                self._bind_cache(slot, idle, 1)
+                self._bind(**{f"rows@{slot}": _longs([0])})
+
+    def _mask(self, visible: NDArray[np.bool_] | None, window: int) -> NDArray[Any]:
+        if visible is None:
+            return np.zeros((1, 1, 1, 1), self._dtype)  # It must be bound, but no node reads it.
+        if 0 < window < visible.shape[1]:
+            seen = visible.cumsum(axis=1, dtype=np.int32)
+            visible = visible & (seen > seen[:, -1:] - window)
+        return np.where(visible, self._dtype.type(0), self._dtype.type(_HIDDEN))[None, None]
+
+    def _bind_cache(self, slot: int, cache: Cache, rows: int) -> None:
+        suffix = f"@{slot}" * self._branched
         if self._bound[slot] is not cache.places:
             self._bound[slot] = cache.places
             for index, place in enumerate(cache.places):
@@ -157,8 +212,11 @@ class Decoder:
                 self._binding.bind_input(f"past.{name}", *place)
                 self._binding.bind_output(f"present.{name}", *place)
         total = np.array([cache.length + rows], np.int32)
-        span = {f"first{suffix}": _longs([first]), f"stop{suffix}": _longs([first + rows])} if suffix else {}
-        return {f"total{suffix}": total, f"last_index{suffix}": total - 1, **span}
+        self._bind(**{f"total{suffix}": total, f"last_index{suffix}": total - 1})
+
+    def _bind(self, **inputs: NDArray[Any]) -> None:
+        for name, array in inputs.items():
+            self._binding.bind_cpu_input(name, array)
 
 
 def _longs(values: Sequence[Any]) -> NDArray[np.int64]:

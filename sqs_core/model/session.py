@@ -26,10 +26,10 @@ def open_session(
         for entry in tensor.external_data:
             if entry.key == "location":
                 entry.value = weights.name
-    if tuple(map(int, ort.__version__.split(".")[:2])) < (1, 24):
-        exclude_self_from_windows(model.graph)
     if rewrite:
         rewrite(model.graph)
+    if tuple(map(int, ort.__version__.split(".")[:2])) < (1, 24):
+        exclude_self_from_windows(model.graph)
 
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads or 0

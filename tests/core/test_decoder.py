@@ -1,3 +1,6 @@
+import json
+from pathlib import Path
+
 import numpy as np
 import onnxruntime as ort
 import pytest
@@ -31,17 +34,54 @@ def test_pieces_with_a_rollback_give_the_logits_of_one_pass(pair):
     np.testing.assert_allclose(np.concatenate(rows), whole(decoder, TEXT[:9]), atol=1e-4)
 
 
-def test_repeatable_logits_do_not_depend_on_the_cuts_or_on_the_company(bundle):
-    lone, packed, rng = Decoder(bundle, threads=1), Decoder(bundle, slots=4), np.random.default_rng(0)
-    cache, others, rows = lone.open(), [lone.open(), lone.open()], []
-    while cache.length < len(TEXT):  # The cache doubles twice on the way.
-        piece = TEXT[cache.length :][: rng.choice([1, 1, 2, 3, 7])]
+def in_pieces(decoder, fewest_scored=0):
+    """The logits of TEXT, cut at random and packed with others. Return those of passes that scored enough rows."""
+    rng = np.random.default_rng(0)
+    cache = decoder.open()
+    others = [decoder.open() for _ in range(min(2, decoder.slots - 1))]
+    logits = {}
+    while (start := cache.length) < len(TEXT):  # The cache doubles twice on the way.
+        piece = TEXT[start:][: rng.choice([1, 1, 2, 3, 7])]
         feeds = [
-            Feed(other, tiny.some_tokens(rng.integers(1, 4)), rng.integers(2)) for other in others[: rng.integers(3)]
+            Feed(other, tiny.some_tokens(rng.integers(1, 4)), rng.integers(2), repeatable=bool(rng.integers(2)))
+            for other in others[: rng.integers(3)]
         ]
         feeds.insert(place := rng.integers(len(feeds) + 1), Feed(cache, piece, len(piece), repeatable=True))
-        rows.append((packed if len(feeds) > 1 else lone).run_packed(feeds)[place])
-    np.testing.assert_array_equal(np.concatenate(rows), whole(lone, TEXT))
+        rows = decoder.run_packed(feeds)[place]
+        if sum(feed.scored for feed in feeds) >= fewest_scored:
+            logits.update(enumerate(rows, start))
+    return logits
+
+
+@pytest.mark.parametrize("graph", [{}, {"trees": True}, {"slots": 4}, {"slots": 4, "trees": True}], ids=str)
+def test_repeatable_logits_do_not_depend_on_the_cuts_or_on_the_company(bundle, graph):
+    logits = in_pieces(Decoder(bundle, threads=2, **graph))
+    np.testing.assert_array_equal(list(logits.values()), whole(Decoder(bundle, threads=1), TEXT))
+
+
+@pytest.mark.parametrize("precision", providers.HALF_PRECISIONS)
+def test_half_precision_repeats_in_passes_that_score_two_rows(pair, precision):
+    half = tiny.bundle(pair.source, precision)
+    logits = in_pieces(Decoder(half, provider="cpu", threads=1, slots=4, trees=True), fewest_scored=2)
+    assert len(logits) > len(TEXT) // 2
+    np.testing.assert_array_equal(list(logits.values()), whole(Decoder(half, provider="cpu"), TEXT)[list(logits)])
+
+
+def test_a_pass_runs_only_the_attention_and_the_rows_that_it_needs(pair, tmp_path):
+    def run(count, **fields):
+        decoder = Decoder(pair.target, threads=1, slots=4, trees=True, profile=tmp_path / "profile")
+        decoder.run_packed([Feed(decoder.open(), [1], 1, **fields) for _ in range(count)])
+        events = [event["args"] for event in json.loads(Path(decoder.session.end_profiling()).read_text())]
+        shapes = {
+            op: [next(iter(event["input_type_shape"][0].values())) for event in events if event.get("op_name") == op]
+            for op in ("MatMul", "GroupQueryAttention")
+        }
+        return shapes["MatMul"][0][1], sorted(shape[1] for shape in shapes["GroupQueryAttention"])
+
+    layers = pair.target.manifest.layers
+    assert run(1) == (1, [1] * layers)
+    assert run(1, repeatable=True) == (2, [2] * layers)
+    assert run(3, repeatable=True) == (3, [1] * layers + [2] * 3 * layers)  # One slot is idle.
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
