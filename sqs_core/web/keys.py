@@ -2,12 +2,19 @@
 
 import hashlib
 import hmac
+import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from sqs_core.errors import InputError
 from sqs_core.terminal.files import decode_text
 from sqs_core.web.access import RefusedError
+
+_COMMENT = re.compile(r"(?:^|\s)#.*")
+_QUOTED = re.compile(r"""(["'])[^"']*\1""")
+# A key may hold "=", so only a name that speaks of a key makes a line an assignment.
+_KEY_VARIABLE = re.compile(r"(?:export\s+|set\s+|\$env:)?((?:[a-z]+_)*api_?key|sqs_serve_key)\s*=\s*", re.IGNORECASE)
+_ANY_VARIABLE = re.compile(r"(?:export\s+)?[A-Z][A-Z0-9]*(?:_\w+=|=[^=])")
 
 
 def clean_key(key: str) -> str:
@@ -19,15 +26,42 @@ def clean_key(key: str) -> str:
 
 
 def read_keys(path: Path) -> list[str]:
-    """One key a line. Blank lines, and lines that start with #, are skipped."""
-    lines = [line.strip() for line in decode_text(path.read_bytes(), str(path)).splitlines()]
-    keys = [clean_key(line) for line in lines if line and not line.startswith("#")]
+    """One key a line: bare, in quotes, or after SQS_API_KEY=. A # at the start or after a space begins a comment."""
+    text = decode_text(path.read_bytes(), str(path))
+    lines = [_COMMENT.sub("", line).strip() for line in text.splitlines()]
+    variable = next((match[1] for line in lines if (match := _KEY_VARIABLE.match(line))), None)
+    keys = []
+    for number, line in enumerate(lines, 1):
+        try:
+            if line:
+                keys.append(_read_line(line, variable))
+        except InputError as error:
+            raise InputError(f"{path}, line {number}: {error}") from None
     if not keys:
         raise InputError(f"{path} holds no API key")
     return keys
 
 
+def _read_line(line: str, variable: str | None) -> str:
+    """In a file that sets a key's `variable`, other settings must not pass for keys: they are easy to guess."""
+    assignment = _KEY_VARIABLE.match(line)
+    sets_another = assignment[1] != variable if assignment else _ANY_VARIABLE.match(line)
+    if variable and sets_another:
+        raise InputError("it sets another variable, and a key file must hold only keys")
+    if assignment and line[assignment.end() :].startswith(("$", '"$')):
+        raise InputError("variables are not expanded, so write the key itself, in single quotes if it starts with $")
+    return clean_key(_unwrap(line))
+
+
+def _unwrap(key: str) -> str:
+    while (assignment := _KEY_VARIABLE.match(key)) or _QUOTED.fullmatch(key):
+        key = key[assignment.end() :] if assignment else key[1:-1]
+    return key
+
+
 class Keys:
+    """A key matches with or without quotes or SQS_API_KEY= round it, since a client may send a file's whole line."""
+
     def __init__(self, keys: Collection[str]) -> None:
         self._digests = [_digest(key) for key in keys]
 
@@ -45,4 +79,4 @@ class Keys:
 
 
 def _digest(key: str) -> bytes:
-    return hashlib.sha256(key.encode(errors="replace")).digest()
+    return hashlib.sha256((_unwrap(key) or key).encode(errors="replace")).digest()
