@@ -18,6 +18,7 @@ RUN pip install --no-cache-dir ".[$EXTRA]" && useradd --create-home --uid 1000 s
 
 USER sqs
 WORKDIR /cache
+# Compiled kernels stay under the home folder and /tmp, since a volume may be mounted noexec.
 ENV SQS_CACHE=/cache HF_HOME=/cache/huggingface
 EXPOSE 8765
 HEALTHCHECK --start-period=30m CMD ["python", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:8765/health')"]
