@@ -35,8 +35,9 @@ PENALTIES = {"repetition_penalty": 1.5, "presence_penalty": 0.5, "frequency_pena
 
 
 @contextmanager
-def standing_in(source, *options, **settings):
-    backend = VllmBackend(str(source), options, engine=STAND_IN, **settings)
+def standing_in(pair, *options, source=None, **settings):
+    options = f"--bundle={pair.target.folder}", *options
+    backend = VllmBackend(str(source or pair.source), options, engine=STAND_IN, **settings)
     try:
         yield backend
     finally:
@@ -50,7 +51,7 @@ def gate(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def backend(pair, gate):
-    with standing_in(pair.source, "--ranks=2", "--stages=2", f"--gate={gate}") as made:
+    with standing_in(pair, "--ranks=2", "--stages=2", f"--gate={gate}") as made:
         yield made
 
 
@@ -146,7 +147,7 @@ def test_every_stage_of_every_rank_has_a_pass_in_flight_at_once(backend, pair, g
 
 
 def test_ranks_in_lockstep_idle_for_each_other_and_share_a_step_when_they_can(pair, tmp_path):
-    with standing_in(pair.source, "--ranks=2", "--lockstep", f"--gate={tmp_path}") as backend:
+    with standing_in(pair, "--ranks=2", "--lockstep", f"--gate={tmp_path}") as backend:
         with ThreadPoolExecutor(3) as pool, holding(tmp_path) as entered:
             answers = [pool.submit(one_row, backend, 0)]
             until(lambda: entered() == ["0", "1-idle"])
@@ -159,14 +160,14 @@ def test_ranks_in_lockstep_idle_for_each_other_and_share_a_step_when_they_can(pa
 
 
 def test_an_engine_that_cannot_roll_back_is_refused_at_start_up(pair):
-    with pytest.raises(ModelError, match="cannot roll back"):
-        VllmBackend(str(pair.source), ["--cannot-roll-back"], engine=STAND_IN)
+    with pytest.raises(ModelError, match="cannot roll back"), standing_in(pair, "--cannot-roll-back"):
+        pass
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["down", "slow"])
 def test_the_edge_resumes_once_the_engine_is_back(pair, client, fault):
     options = {"scheme": "coupled", **SEEDED, **PENALTIES}
-    with standing_in(pair.source, timeout_s=5) as backend, serving(backend) as url:
+    with standing_in(pair, timeout_s=5) as backend, serving(backend) as url:
         run_pass, first = backend.run, backend.engine.process
 
         def failing(batch):
@@ -183,7 +184,7 @@ def test_the_edge_resumes_once_the_engine_is_back(pair, client, fault):
 
 def test_a_restart_loses_the_caches_and_must_bring_back_the_same_model(pair, tmp_path, caplog):
     source, options = shutil.copytree(pair.source, tmp_path / "target"), {"scheme": "cloud", "temperature": 0}
-    with standing_in(source) as backend, serving(backend) as url, Client(cloud=url) as client:
+    with standing_in(pair, source=source) as backend, serving(backend) as url, Client(cloud=url) as client:
         before, first = client.generate(PROMPT, max_tokens=2, **options), backend.engine.connection
         backend.engine.process.kill()
         until(lambda: backend.engine.connection is not first)

@@ -1,20 +1,22 @@
-"""Run as a program, this is the engine's process with transformers in vLLM's place. All else in it is the real code.
+"""Run as a program, this is the engine's process with an ONNX bundle in vLLM's place. All else in it is the real code.
 
 Its KV blocks hold tokens, and each pass reads its texts back from them. So a wrong block or start gives wrong logits.
 """
 
 import argparse
 import asyncio
+import json
 from pathlib import Path
 
 import numpy as np
 import torch
-import transformers
 
 from cloud_verifier.backends.vllm.facts import Facts
 from cloud_verifier.backends.vllm.messages import Decoder
 from cloud_verifier.backends.vllm.relay import IDLE, Relay
 from cloud_verifier.backends.vllm.sampling import PassSampler
+from sqs_core.model import decoder
+from sqs_core.model.bundle import Bundle
 
 BLOCK = 8
 
@@ -35,7 +37,8 @@ class Worker:
             fresh = places[rows.start :]
             stale = self.options.cannot_roll_back & (self.blocks.flat[fresh] >= 0)
             self.blocks.flat[fresh] = np.where(stale, self.blocks.flat[fresh], rows.tokens)
-            logits.append(self.model(torch.tensor(self.blocks.flat[places])[None]).logits[0, rows.root :])
+            text = self.blocks.flat[places].tolist()
+            logits.append(torch.tensor(self.model.run(self.model.open(), text, len(text))[rows.root :]))
         return self.sampler.reply(work, torch.cat(logits).__getitem__)
 
 
@@ -45,7 +48,8 @@ class StandIn:
     alive = True
 
     def __init__(self, options):
-        model = transformers.AutoModelForCausalLM.from_pretrained(options.model, dtype=torch.float32)
+        model = decoder.Decoder(Bundle(options.bundle), threads=1)
+        config = Path(options.model, "config.json").read_text()
         self.gate, self.lockstep = options.gate, options.lockstep
         self.workers = [Worker(model, options) for _ in range(options.ranks)]
         self.facts = Facts(
@@ -53,9 +57,9 @@ class StandIn:
             device="cpu",
             precision="fp32",
             variant="",
-            files=Path(options.model, "config.json").read_text(),
-            context=model.config.max_position_embeddings,
-            width=model.config.vocab_size,
+            files=config,
+            context=model.context,
+            width=json.loads(config)["vocab_size"],
             ranks=options.ranks,
             stages=options.stages,
             max_requests=16,
@@ -83,7 +87,8 @@ async def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("model")
     parser.add_argument("revision")
-    parser.add_argument("--gate", type=Path)
+    for name in ("--bundle", "--gate"):
+        parser.add_argument(name, type=Path)
     for name, default in (("--ranks", 1), ("--stages", 1), ("--blocks", 400)):
         parser.add_argument(name, type=int, default=default)
     for name in ("--lockstep", "--cannot-roll-back"):

@@ -1,10 +1,12 @@
-"""A worker for vLLM's --worker-cls, which reports its steps and can be held up in one. Only vLLM imports it."""
+"""Workers for vLLM's --worker-cls. Only vLLM imports this."""
 
 import os
 import time
 from pathlib import Path
 
+import torch
 from vllm.distributed import get_pp_group
+from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicator
 from vllm.v1.worker.cpu_worker import CPUWorker
 
 
@@ -25,3 +27,23 @@ class GatedWorker(CPUWorker):
 
         self.model_runner.execute_model = gated
         return times
+
+
+class ExpertWorker(CPUWorker):
+    """It has the two collectives that ranks need to share experts, which vLLM's build for the CPU lacks."""
+
+    def init_device(self):
+        CpuCommunicator.all_gatherv, CpuCommunicator.reduce_scatterv = _all_gatherv, _reduce_scatterv
+        super().init_device()
+
+
+def _all_gatherv(self, tensors, dim=0, sizes=None):
+    everyones = [None] * self.world_size
+    torch.distributed.all_gather_object(everyones, [each.clone() for each in tensors], self.cpu_group)
+    return [torch.cat(shares, dim) for shares in zip(*everyones, strict=True)]
+
+
+def _reduce_scatterv(self, tensor, dim=-1, sizes=None):
+    total = tensor.clone()
+    torch.distributed.all_reduce(total, group=self.cpu_group)
+    return total.split(sizes or total.shape[dim] // self.world_size, dim)[self.rank_in_group]

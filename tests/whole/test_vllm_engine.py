@@ -114,17 +114,23 @@ def test_a_pass_runs_on_the_first_stage_while_another_is_on_the_second(tmp_path,
         check_random_passes(backend, source, passes=15)
 
 
-@pytest.mark.parametrize("family", ["llama", "mixtral"])
-def test_data_parallel_ranks_are_in_a_pass_at_once(tmp_path, family):
-    """The ranks of a mixture of experts step together, so one idles for the other."""
-    source = checkpoint(tmp_path, family)
+def test_data_parallel_ranks_are_in_a_pass_at_once(tmp_path):
+    source = checkpoint(tmp_path)
     with started(source, "--data-parallel-size=2", EAGER, GATED, gate=tmp_path) as backend:
-        for rank in (0, 1):
-            check_random_passes(backend, source, passes=10, rank=rank)
         with ThreadPoolExecutor(2) as pool, holding(tmp_path) as ran:
             answers = [pool.submit(one_row, backend, rank) for rank in (0, 1)]
-            until(lambda: ran() == ["0.0", "1.0"] or (family == "mixtral" and ran()))
+            until(lambda: ran() == ["0.0", "1.0"])
         assert [each.result(PATIENCE) for each in answers] == tiny.greedy(source, [1], 1) * 2
+        check_random_passes(backend, source, passes=10, rank=1)
+
+
+def test_ranks_that_share_experts_run_alone_and_together(tmp_path):
+    source = checkpoint(tmp_path, "mixtral")
+    with started(source, "--data-parallel-size=2", EAGER, "--worker-cls=parts.vllm_worker.ExpertWorker") as backend:
+        check_random_passes(backend, source, passes=10, rank=1)
+        with ThreadPoolExecutor(2) as pool:
+            answers = pool.map(lambda rank: [one_row(backend, rank, token) for token in range(20)], (0, 1))
+            assert list(answers) == [[tiny.greedy(source, [token], 1)[0] for token in range(20)]] * 2
 
 
 def test_on_two_workers_the_edge_resumes_when_one_is_killed_and_none_outlives_the_verifier(tmp_path):
@@ -154,8 +160,8 @@ def test_a_quantised_checkpoint_is_named_in_the_precision(tmp_path):
 
 
 def test_a_model_with_recurrent_layers_is_refused(tmp_path):
-    source = checkpoint(tmp_path, "lfm2", layer_types=["conv", "full_attention"], block_auto_adjust_ff_dim=False)
-    with pytest.raises(ModelError), started(source, EAGER):
+    source = tiny.checkpoint(tmp_path / "target", "mamba")
+    with pytest.raises(ModelError, match="only causal attention"), started(source, EAGER):
         pass
 
 

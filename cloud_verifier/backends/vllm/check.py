@@ -17,7 +17,7 @@ def check_rollback(backend: Backend, rank: int, block_tokens: int) -> None:
     info = backend.info
     if info.context_length < 8:
         raise InputError("the vllm backend needs a context of 8 or more")
-    length = min(block_tokens + 2, info.context_length - 1)
+    length = min(block_tokens + 2, info.context_length - 1, backend.max_rows)
     text = [3 + index % 7 for index in range(length)]
     start = length - 4
     used = backend.open(rank)
@@ -32,15 +32,11 @@ def check_rollback(backend: Backend, rank: int, block_tokens: int) -> None:
         tops = [draws.top(row) for row in range(batch[0].scored)]
         return [dict(zip(ids.tolist(), values.tolist(), strict=True)) for ids, values in tops]
 
-    def prefill(cache: Any, tokens: list[int]) -> None:
-        for first in range(0, len(tokens), backend.chunk):
-            score(rows(cache, first, tokens[first : first + backend.chunk], 0))
-
     try:
-        prefill(fresh, text[:start])
-        expected = score(rows(fresh, start, text[start:], 3))
+        expected = score(rows(fresh, 0, text, 3))  # To vLLM this is a plain new request.
         backend.release(fresh)
-        prefill(used, text[:start] + [0] * (length - start))
+        score(rows(used, 0, text[:2], 0))
+        score(rows(used, 2, text[2:start] + [0] * (length - start), 0))
         # vLLM puts the shorter request first.
         beside = [rows(other, 0, [1, 2], 1)] if backend.max_requests > 1 else []
         resumed = score(rows(used, start, text[start:-1], 2), *beside)

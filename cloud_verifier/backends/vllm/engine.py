@@ -112,12 +112,10 @@ def _start(config: Any) -> Any:
     from vllm.v1.engine.core_client import EngineCoreClient
     from vllm.v1.executor import Executor
 
-    from cloud_verifier.backends.vllm.pipeline import pipelined
+    from cloud_verifier.backends.vllm.pipeline import PipelinedExecutor
 
     maybe_register_config_serialize_by_value()
-    executor = Executor.get_class(config)
-    if config.parallel_config.pipeline_parallel_size > 1:
-        executor = partial(pipelined, executor)
+    executor = PipelinedExecutor if config.parallel_config.pipeline_parallel_size > 1 else Executor.get_class(config)
     return EngineCoreClient.make_async_mp_client(config, executor, log_stats=False)
 
 

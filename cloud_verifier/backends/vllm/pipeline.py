@@ -3,18 +3,27 @@
 The core makes one call to its workers at a time. But when a call returns a future, it goes on, and answers later.
 """
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from vllm.v1.executor import Executor
 
-def pipelined(base: Any, config: Any) -> Any:
-    """Build an executor of the class `base`, whichever vLLM chose, with passes that do not block."""
-    collector = ThreadPoolExecutor(1, "replies")  # vLLM's futures end only when they are waited for, and in order.
 
-    class Pipelined(base):  # type: ignore[misc]
-        def collective_rpc(self, method: Any, *arguments: Any, **options: Any) -> Any:
-            if method != "run_pass":
-                return super().collective_rpc(method, *arguments, **options)
-            return collector.submit(super().collective_rpc(method, *arguments, **options, non_block=True).result)
+class PipelinedExecutor:
+    """Builds the executor that vLLM would have chosen, with passes that do not block. vLLM pickles it by name."""
 
-    return Pipelined(config)
+    def __new__(cls, config: Any) -> Any:
+        collector = ThreadPoolExecutor(1, "replies")  # vLLM's futures end only when they are waited for, and in order.
+        stages = threading.Semaphore(config.parallel_config.pipeline_parallel_size)  # Workers have buffers for no more.
+
+        class Pipelined(Executor.get_class(config)):  # type: ignore[misc]
+            def collective_rpc(self, method: Any, *arguments: Any, **options: Any) -> Any:
+                if method != "run_pass":
+                    return super().collective_rpc(method, *arguments, **options)
+                stages.acquire()
+                replies = collector.submit(super().collective_rpc(method, *arguments, **options, non_block=True).result)
+                replies.add_done_callback(lambda _: stages.release())
+                return replies
+
+        return Pipelined(config)
