@@ -62,7 +62,7 @@ def _passes(model: Any, context: int) -> dict[str, float]:
     text = [3] * context
 
     def one_pass(batch: list[Rows]) -> None:
-        sampler(runner.logits(batch), batch)
+        sampler(runner.start(batch)(), batch)
 
     seconds = {}
     for name in ("eager", "graphs") if graphed else ("eager",):

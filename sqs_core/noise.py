@@ -51,6 +51,12 @@ def position_key(seed: int, position: int) -> int:
     return mix(mix(seed + GAMMA) + (position + 1) * GAMMA)
 
 
+def position_keys(seed: int, first: int, count: int) -> list[int]:
+    """`position_key` at `count` positions from `first` on."""
+    keys: list[int] = _hashes(mix(seed + GAMMA), np.arange(first, first + count)).tolist()
+    return keys
+
+
 def uniform(key: int) -> float:
     """A draw from [0, 1)."""
     return (key >> 11) / 2**53
@@ -58,9 +64,7 @@ def uniform(key: int) -> float:
 
 def gumbel(key: int, ids: Ids) -> NDArray[np.float64]:
     """Standard Gumbel noise for each of the token ids."""
-    z = _scramble((ids.astype(np.uint64) + np.uint64(1)) * np.uint64(GAMMA) + np.uint64(key))
-    z ^= z >> np.uint64(31)
-    return np.asarray(-np.log(-np.log(((z >> np.uint64(12)).view(np.int64) + 0.5) / 2**52)))
+    return np.asarray(-np.log(-np.log(((_hashes(key, ids) >> np.uint64(12)).view(np.int64) + 0.5) / 2**52)))
 
 
 def draw(weights: Floats, key: int, ids: Ids | None = None) -> int:
@@ -103,6 +107,13 @@ def _early_leader(key: int, values: Floats, log_weights: Callable[[Floats], Floa
     ids = np.concatenate(found)
     scores = log_weights(values[ids]) + gumbel(key, ids)
     return int(ids[scores.argmax()]), float(scores.max()) - _LUCKY_NOISE
+
+
+def _hashes(key: int, counters: Ids) -> NDArray[np.uint64]:
+    """mix(key + (counter + 1)·γ) for each counter."""
+    z = _scramble((counters.astype(np.uint64) + np.uint64(1)) * np.uint64(GAMMA) + np.uint64(key))
+    z ^= z >> np.uint64(31)
+    return z
 
 
 def _scramble(z: NDArray[np.uint64]) -> NDArray[np.uint64]:

@@ -2,8 +2,9 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -123,6 +124,10 @@ class Backend(ABC):
     @abstractmethod
     def run(self, batch: Sequence[Rows]) -> Sequence[Draws]:
         """Run one pass on one rank. Raises MemoryError when out of memory, and can then be given the same rows."""
+
+    def start(self, batch: Sequence[Rows]) -> Callable[[], Sequence[Draws]]:
+        """`run` in two halves. The first, done here, is brief: the last pass's replies wait for it."""
+        return partial(self.run, batch)
 
     def keep(self, rows: Rows, path: Sequence[int]) -> None:  # noqa: B027  The next `start` alone rolls a chain back.
         """Keep the scored rows on `path`, which leads down from the root, and drop the others."""

@@ -1,14 +1,14 @@
 """Chooses what goes into each pass of one rank, and takes in what comes of it."""
 
-import heapq
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from itertools import islice
 from operator import attrgetter
 
 from cloud_verifier.backends import Backend, Rows
 from cloud_verifier.engine.caches import Caches
 from cloud_verifier.engine.costs import PassCosts
-from cloud_verifier.engine.hints import Offer
+from cloud_verifier.engine.hints import Hint, likeliest
 from cloud_verifier.engine.request import Request
 from sqs_core.wire.messages import MAX_ROUND, Mode
 
@@ -17,7 +17,8 @@ Decisions = dict[Request, list[int]]  # The tokens to commit. A chunk of prefill
 
 _IDLE_EVICTION_S = 3  # A request that has wanted no pass for this long gives up its cache to any that does.
 _SHARED_CHUNK = 4  # A chunk of prefill is this many times smaller while other requests are decoding.
-_MIN_CHANCE = 0.02  # However cheap rows seem, a hint below this is not run.
+_STEP_SHARE = 8  # Hints are weighed in steps of about an eighth of the pass, or of its padding if that is more.
+_RESERVE_STEP = 32  # Memory is reserved for a multiple of this many tokens, so that most passes need not ask.
 
 
 @dataclass
@@ -72,9 +73,9 @@ class Batcher:
         room = backend.max_rows
         batch: Batch = {}
         for request in sorted(ready, key=attrgetter("last_pass")):
-            if (chunk or not request.backlog) and self._reserve_cache(request, now) and request.ready:
+            if (chunk or not request.backlog) and self._reserve_cache(request, now):
                 rows = request.plan(chunk)
-                if not rows.tokens:  # Its cache is new, and the chunk is spent.
+                if not rows.tokens:  # A parked cache held all that it had to read.
                     continue
                 if len(rows.tokens) > room:
                     break
@@ -83,7 +84,7 @@ class Batcher:
                 request.last_pass = self._batches
                 request.last_pass_at = now
                 room -= len(rows.tokens)
-                chunk -= min(chunk, request.backlog)
+                chunk -= len(rows.tokens) - len(rows.parents)
                 if len(batch) == most:
                     break
         self._batches += 1
@@ -97,15 +98,14 @@ class Batcher:
         count = scored = cached = 0
         for request, rows in batch.items():
             count += len(rows.tokens)
-            scored += rows.scored
+            scored += len(rows.parents)
             cached += rows.start
             self._in_flight.remove(request)
             if request in self._leaving:
                 self._return_cache(request, self._leaving.pop(request))
             elif request in decisions and (committed := request.commit(rows, decisions[request], now)):
-                guessed = len(rows.proposals) or rows.scored - 1
                 totals.tokens += committed
-                totals.guessed += guessed
+                totals.guessed += len(rows.proposals) or len(rows.parents) - 1
                 totals.accepted += _accepted(rows, decisions[request], committed)
         totals.passes += 1
         totals.rows += count
@@ -113,7 +113,7 @@ class Batcher:
             self.costs.observe(self._backend.padded(count), cached, seconds)
 
     def _add_hints(self, batch: Batch) -> None:
-        """Take the likeliest hints of all, a step of padding at a time, while that raises the tokens a second."""
+        """Take the likeliest hints of all, a step at a time, while that raises the tokens a second."""
         backend = self._backend
         count = sum([len(rows.tokens) for rows in batch.values()])
         cached = sum([rows.start for rows in batch.values()])
@@ -121,19 +121,19 @@ class Batcher:
         tokens = (len(batch) + count) / 2
         rate = tokens / self.costs.seconds(backend.padded(count), cached)
         branching = [backend.takes_trees(len(batch), repeatable) for repeatable in (False, True)]
-        ranked = _merge([request.offer(branching[rows.repeatable]) for request, rows in batch.items()])
-        taken: list[list[Offer]] = [[] for _ in batch]
+        ranked = likeliest([request.offer(branching[rows.repeatable]) for request, rows in batch.items()])
+        taken: list[list[Hint]] = [[] for _ in batch]
         while count < backend.max_rows:
-            size = backend.padded(count + 1)
-            step = [each for _, each in zip(range(min(size, backend.max_rows) - count), ranked, strict=False)]
-            for _, hint in step:
-                tokens += hint[0]
-            if not step or (better := tokens / self.costs.seconds(size, cached)) <= rate:
+            size = min(backend.padded(count + 1 + count // _STEP_SHARE), backend.max_rows)
+            if not (step := list(islice(ranked, size - count))):
                 break
-            for index, hint in step:
-                taken[index].append(hint)
             count += len(step)
+            tokens -= sum([hint[0] for hint in step])
+            if (better := tokens / self.costs.seconds(backend.padded(count), cached)) <= rate:
+                break
             rate = better
+            for hint in step:
+                taken[hint[1]].append(hint)
         for (request, rows), hints in zip(batch.items(), taken, strict=True):
             if hints:
                 request.add_hints(rows, hints)
@@ -141,11 +141,14 @@ class Batcher:
     def _reserve_cache(self, request: Request, now: float) -> bool:
         """Find memory for a pass of `request`. Only younger or idle requests give way, so the oldest makes progress."""
         if request.lease is None:
+            if not request.wants_pass:  # It was evicted for an older request in this very batch.
+                return False
             request.lease, request.cached = self.caches.take(request.owner, request.tokens, request.opening.repeatable)
         lease = request.lease
-        size = self._backend.cache_bytes(min(len(request.tokens) + MAX_ROUND, request.opening.max_length))
-        if size <= lease.size:
+        if len(request.tokens) + MAX_ROUND <= lease.room or request.opening.max_length <= lease.room:
             return True
+        room = min(-(-(len(request.tokens) + MAX_ROUND) // _RESERVE_STEP) * _RESERVE_STEP, request.opening.max_length)
+        size = max(lease.size, self._backend.cache_bytes(room))
         if shortfall := self.caches.shortfall(lease, size):
             place = self.requests.index(request)
             idle = [old for old in self.requests[:place] if not old.ready and now - old.last_pass_at > _IDLE_EVICTION_S]
@@ -158,7 +161,7 @@ class Batcher:
                 self.totals.evictions += held.size > 0
                 self.caches.drop(held)
                 victim.lose_cache()
-        self.caches.grow(lease, size)
+        self.caches.grow(lease, room, size)
         return True
 
     def _return_cache(self, request: Request, park: bool) -> None:
@@ -169,30 +172,21 @@ class Batcher:
         request.lease = None
 
 
-def run_pass(backend: Backend, batch: Batch) -> Decisions:
-    """Run the model, judge the guesses, and keep in each cache the path that stands."""
-    all_draws = backend.run(list(batch.values()))
-    scored = [(request, rows, draws) for (request, rows), draws in zip(batch.items(), all_draws, strict=True)]
+def run_pass(backend: Backend, batch: Batch, started: Callable[[], None] = lambda: None) -> Decisions:
+    """Run the model, judge the guesses, and keep in each cache the path that stands.
+
+    `started` is called when the host has done its share of the work before the model's.
+    """
+    finish = backend.start(list(batch.values()))
+    started()
+    results = zip(batch.items(), finish(), strict=True)
     # Every verdict comes before any cache changes, so a pass that fails can be run again.
-    verdicts = [(request, rows, *request.decide(rows, draws)) for request, rows, draws in scored if rows.parents]
+    verdicts = [(request, rows, *request.decide(rows, draws)) for (request, rows), draws in results if rows.parents]
     decisions: Decisions = {request: [] for request in batch}
     for request, rows, path, tokens in verdicts:
         backend.keep(rows, path)
         decisions[request] = tokens
     return decisions
-
-
-def _merge(offers: list[Iterator[Offer]]) -> Iterator[tuple[int, Offer]]:
-    """All hints worth running, likeliest first, each with the index of its offer."""
-    heads = [(-hint[0], index, hint) for index, offer in enumerate(offers) if (hint := next(offer, None))]
-    heapq.heapify(heads)
-    while heads and heads[0][0] < -_MIN_CHANCE:
-        _, index, hint = heads[0]
-        yield index, hint
-        if following := next(offers[index], None):
-            heapq.heapreplace(heads, (-following[0], index, following))
-        else:
-            heapq.heappop(heads)
 
 
 def _accepted(rows: Rows, decided: list[int], committed: int) -> int:

@@ -13,7 +13,8 @@ class Lease:
     cache: Any
     owner: int  # The API key. Timing would show one key what another had asked, so caches never cross keys.
     repeatable: bool  # Whether every entry came from a repeatable request.
-    size: int = 0  # Bytes.
+    room: int = 0  # Tokens,
+    size: int = 0  # and the bytes reserved for them.
     tokens: Sequence[int] = ()  # What it holds, while it is parked.
 
 
@@ -62,8 +63,9 @@ class Caches:
         over = self.used + size - lease.size - self.budget
         return max(0, over - self.parked_bytes) if over > 0 else 0
 
-    def grow(self, lease: Lease, size: int) -> None:
+    def grow(self, lease: Lease, room: int, size: int) -> None:
         self.used += size - lease.size
+        lease.room = room
         lease.size = size
         while self.used > self.budget and self._parked:
             self.drop(self._parked.pop(0))

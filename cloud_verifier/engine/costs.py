@@ -23,12 +23,14 @@ class PassCosts:
             line = np.linalg.lstsq(terms, np.ones(len(rows)), rcond=None)[0]
             fits.append((np.square(terms @ line - 1).sum(), int(knee), *line))
         _, self._knee, a, b = min(fits)
-        self._least = a / 1000
-        self._covariance = np.diag(np.square(0.3 * np.array([a, b, a / _HEAVY_CACHE])))
-        self._set(np.array([a, b, 0.0]))
+        self._line = [float(a), max(float(b), 0), 0]
+        self._least = self._line[0] / 1000
+        # It is updated between passes, where plain floats are many times quicker than numpy.
+        self._covariance: list[list[float]] = np.diag(np.square(0.3 * np.array([a, b, a / _HEAVY_CACHE]))).tolist()
 
     def seconds(self, rows: int, cached: int = 0) -> float:
-        return self._a + self._b * max(0, rows - self._knee) + self._c * cached
+        a, b, c = self._line
+        return a + b * max(0, rows - self._knee) + c * cached
 
     def row_seconds(self, rows: int = 1) -> float:
         """What each of a few more rows adds to a pass of `rows`."""
@@ -37,17 +39,16 @@ class PassCosts:
     def observe(self, rows: int, cached: int, seconds: float) -> None:
         expected = self.seconds(rows, cached)
         surprise = min(max(seconds, expected / 2), 1.5 * expected) - expected  # One stall must not rewrite the line.
-        line = np.array([self._a, self._b, self._c])
-        terms = np.array([1, max(0, rows - self._knee), cached])
-        own = _OWN_DRIFT * expected / np.array([1, rows, max(cached, _HEAVY_CACHE)])
-        self._covariance += _COMMON_DRIFT**2 * np.outer(line, line) + np.diag(own * own)
-        spread = self._covariance @ terms
-        gain = spread / (terms @ spread + (_NOISE * expected) ** 2)
-        self._covariance -= np.outer(gain, spread)
-        self._set(line + gain * surprise)
-
-    def _set(self, line: np.ndarray) -> None:
-        self._a: float
-        self._b: float
-        self._c: float
-        self._a, self._b, self._c = np.maximum(line, [self._least, 0, 0]).tolist()
+        line = self._line
+        covariance = self._covariance
+        for i, size in enumerate((1, rows, max(cached, _HEAVY_CACHE))):
+            covariance[i][i] += (_OWN_DRIFT * expected / size) ** 2
+            for j in range(3):
+                covariance[i][j] += _COMMON_DRIFT**2 * line[i] * line[j]
+        past_knee = max(0, rows - self._knee)
+        spread = [a + b * past_knee + c * cached for a, b, c in covariance]
+        variance = spread[0] + spread[1] * past_knee + spread[2] * cached + (_NOISE * expected) ** 2
+        for i, least in enumerate((self._least, 0, 0)):
+            line[i] = max(least, line[i] + spread[i] / variance * surprise)
+            for j in range(3):
+                covariance[i][j] -= spread[i] * spread[j] / variance

@@ -1,13 +1,13 @@
 """The verifier's side of one request, as a state machine with no sockets, threads or clock."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from cloud_verifier.backends import Rows, chain
 from cloud_verifier.engine.caches import Lease
-from cloud_verifier.engine.hints import HintTree, Offer
+from cloud_verifier.engine.hints import Hint, HintTree, Offer
 from sqs_core.lattice import Proposal
-from sqs_core.noise import position_key, text_hash
+from sqs_core.noise import position_keys, text_hash
 from sqs_core.verify import Draws, follow_hints, resample_keys, verify_round
 from sqs_core.wire import messages as m
 from sqs_core.wire.codec import Codec, type_of
@@ -15,6 +15,7 @@ from sqs_core.wire.errors import Code, ProtocolError
 from sqs_core.wire.info import Info
 
 _MAX_UNSENT = 16  # Messages. A reader this far behind gets no passes until it catches up.
+_KEY_BLOCK = 256  # Noise keys are made this many at a time.
 
 
 def read_open(frame: bytes, info: Info) -> m.Open:
@@ -38,7 +39,6 @@ def read_open(frame: bytes, info: Info) -> m.Open:
 class Request:
     def __init__(self, opening: m.Open, info: Info, mode: m.Mode, owner: int = 0) -> None:
         self.opening = opening
-        self.mode = mode
         self.owner = owner
         self.codec = Codec(opening.vocabulary, opening.resolution)
         self.tokens = list(opening.tokens)
@@ -48,6 +48,9 @@ class Request:
         self.cached = 0  # How many of the tokens are in the lease's cache.
         self.last_pass = -1
         self.last_pass_at = 0.0
+        self._streams = mode == m.Mode.STREAM
+        self._keys: list[int] = []
+        self._keys_from = 0
         self._ends = () if opening.ignore_eos else info.vocabulary.end_tokens
         self._prefix_hash = text_hash(self.tokens) if mode == m.Mode.ROUNDS else 0
         self._round: list[Proposal] = []
@@ -58,13 +61,17 @@ class Request:
         self._heard_at = 0.0
 
     @property
+    def mode(self) -> m.Mode:
+        return m.Mode.STREAM if self._streams else m.Mode.ROUNDS
+
+    @property
     def backlog(self) -> int:
         """Tokens to prefill before the last one can be scored."""
         return len(self.tokens) - 1 - self.cached
 
     @property
     def can_decide(self) -> bool:
-        return self._round_complete or self.mode == m.Mode.STREAM
+        return self._round_complete or self._streams
 
     @property
     def wants_pass(self) -> bool:
@@ -81,8 +88,11 @@ class Request:
         self._evicted = True
 
     def receive(self, frame: bytes, now: float) -> None:
-        match message := self.codec.decode(frame):
-            case m.Hints() if self.mode == m.Mode.STREAM:
+        self.take(self.codec.decode(frame), now)
+
+    def take(self, message: m.Message, now: float) -> None:
+        match message:
+            case m.Hints() if self._streams:
                 self._hints.add(message)
                 self._frames += 1
                 self._heard_at = now
@@ -94,7 +104,7 @@ class Request:
                 self._round += message.proposals
                 self._round_complete = message.last
             case m.Alone() if not self.can_decide and not self._round:
-                self.mode = m.Mode.STREAM
+                self._streams = True
             case _:
                 raise ProtocolError(Code.OUT_OF_ORDER, f"{type(message).__name__} is not allowed now")
 
@@ -102,47 +112,41 @@ class Request:
         """The rows of its next pass, with at most `chunk` of prefill, and as yet no hints."""
         assert self.lease is not None
         opening = self.opening
-        rows = Rows(self.lease.cache, self.tokens, self.cached, ())
-        rows.sampling = opening.sampling
-        rows.prompt_length = opening.prompt_length
-        rows.repeatable = opening.repeatable
-        if self.backlog > chunk or not self.can_decide:
-            rows.tokens = self.tokens[self.cached : self.cached + min(chunk, self.backlog)]
-        elif self.mode == m.Mode.STREAM:
-            rows.tokens = self.tokens[self.cached :]
-            rows.parents = chain(1)
-            rows.keys = [position_key(opening.seed, len(self.tokens))]
+        text = self.tokens
+        parents: Sequence[int] = ()
+        keys: Sequence[int] = ()
+        proposals: Sequence[Proposal] = ()
+        if (backlog := self.backlog) > chunk or not self.can_decide:
+            tokens = text[self.cached : self.cached + min(chunk, backlog)]
+        elif self._streams:
+            tokens = text[self.cached :]
+            parents = (-1,)
+            keys = self._keys_ahead(1)
         else:
-            rows.proposals = self._round[: self._room]
+            proposals = self._round[: self._room]
             fed = self._round[: self._room - 1]  # The text's last token needs no row of its own.
-            rows.tokens = self.tokens[self.cached :] + [proposal.token for proposal in fed]
-            rows.parents = chain(len(fed) + 1)
-            rows.keys = resample_keys(fed, opening.seed, self._prefix_hash)
-        return rows
+            tokens = text[self.cached :] + [proposal.token for proposal in fed]
+            parents = chain(len(fed) + 1)
+            keys = resample_keys(fed, opening.seed, self._prefix_hash)
+        settings = opening.sampling, opening.prompt_length, opening.repeatable
+        return Rows(self.lease.cache, text, self.cached, tokens, parents, keys, *settings, proposals)
 
-    def offer(self, branching: bool) -> Iterator[Offer]:
-        """The hints that the next pass could run, likeliest first. None may delay a first token."""
-        if self.mode != m.Mode.STREAM or self.backlog or len(self.tokens) == self.opening.prompt_length:
-            return iter(())
-        limit = min(self._room - 1, m.MAX_ROUND)
-        return self._hints.best_tree(limit) if branching else self._hints.best_chain(limit)
+    def offer(self, branching: bool) -> Offer:
+        """The hints that the next pass could run. None may delay a first token."""
+        under_way = self._streams and self.opening.prompt_length <= self.cached == len(self.tokens) - 1
+        return self._hints.offer(min(self._room - 1, m.MAX_ROUND) if under_way else 0, branching)
 
-    def add_hints(self, rows: Rows, hints: Sequence[Offer]) -> None:
+    def add_hints(self, rows: Rows, hints: Sequence[Hint]) -> None:
         """Hang the first hints of an offer under the one row that was planned."""
-        depths = [0]
-        keys_by_depth = list(rows.keys)
-        for _, _, parent in hints:
-            depths.append(depth := depths[parent] + 1)
-            if depth == len(keys_by_depth):
-                keys_by_depth.append(position_key(self.opening.seed, len(self.tokens) + depth))
-        _, tokens, parents = zip(*hints, strict=True)
+        _, _, tokens, parents, depths, _ = zip(*hints, strict=True)
+        keys = self._keys_ahead(1 + len(hints))
         rows.tokens = (*rows.tokens, *tokens)
         rows.parents = (-1, *parents)
-        rows.keys = [keys_by_depth[depth] for depth in depths]
+        rows.keys = (keys[0], *map(keys.__getitem__, depths))
 
     def decide(self, rows: Rows, draws: Draws) -> tuple[Sequence[int], list[int]]:
         """Return the scored rows to keep, and the tokens to commit. It changes nothing, so any thread may call it."""
-        if self.mode == m.Mode.STREAM:
+        if self._streams:
             return follow_hints(draws, rows.guesses, rows.parents)
         tokens = verify_round(draws, rows.scored, rows.proposals, self.opening.seed, self._prefix_hash)
         return range(len(tokens)), tokens
@@ -162,15 +166,24 @@ class Request:
         self._hints.commit(tokens)
         if not self._room and not self.finish:
             self.finish = m.Finish.LENGTH
-        if self.mode == m.Mode.STREAM:
+        if self._streams:
             held_ms = min(m.MAX_HELD_MS, int(1000 * (now - self._heard_at))) if self._frames else 0
-            self.unsent.append(m.Tokens(tuple(tokens), rows.scored - 1, self._frames % 256, held_ms, self.finish))
+            self.unsent.append(m.Tokens(tuple(tokens), len(rows.parents) - 1, self._frames % 256, held_ms, self.finish))
         else:
             self._prefix_hash = text_hash(tokens, self._prefix_hash)
             self._round = []
             self._round_complete = False
             self.unsent.append(m.Verdict(len(tokens) - 1, tokens[-1], self.finish))
         return len(tokens)
+
+    def _keys_ahead(self, count: int) -> list[int]:
+        """The noise keys of the next `count` positions of a stream."""
+        first = len(self.tokens) - self._keys_from
+        if first + count > len(self._keys):
+            self._keys_from = len(self.tokens)
+            self._keys = position_keys(self.opening.seed, len(self.tokens), _KEY_BLOCK)
+            first = 0
+        return self._keys[first : first + count]
 
     @property
     def _room(self) -> int:

@@ -10,7 +10,7 @@ from aiohttp import WSCloseCode, WSMsgType, web
 from cloud_verifier.engine.request import Request, read_open
 from cloud_verifier.serving.limits import Limits
 from cloud_verifier.serving.metrics import Metrics
-from cloud_verifier.serving.scheduler import Scheduler
+from cloud_verifier.serving.scheduler import Scheduler, failure_message
 from cloud_verifier.serving.throttle import Throttle
 from sqs_core.wire import messages as m
 from sqs_core.wire.codec import Codec, type_of
@@ -21,7 +21,7 @@ _log = logging.getLogger(__name__)
 
 
 def _refusal(error: ProtocolError) -> bytes:
-    return Codec(2).encode(m.Failure(error.code, str(error), int(1000 * error.retry_after)))
+    return Codec(2).encode(failure_message(error))
 
 
 class Socket(web.WebSocketResponse):
@@ -116,9 +116,7 @@ class Connection:
                 if type_of(frame) is m.Hints and (paid_until := max(paid_until, now) + 1 / rate) > now + 1:
                     raise ProtocolError(Code.TOO_FAST, f"more than {rate} frames of hints a second", retry_after=1)
                 async with self._throttle.turn(self._owner):
-                    if request in self._scheduler.requests:
-                        request.receive(frame, now)
-                        self._scheduler.wake()
+                    self._scheduler.receive(request, frame, now)
             except ProtocolError as error:
                 self._scheduler.fail(request, error)
             await asyncio.sleep(0)  # A flood of buffered frames must not hold the loop.

@@ -2,10 +2,13 @@
 
 import asyncio
 import logging
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
+from contextlib import suppress
 from functools import partial
+from queue import Empty, SimpleQueue
 
 from cloud_verifier.backends import Backend, Rows, chain
 from cloud_verifier.engine.batcher import Batch, Batcher, Decisions, run_pass
@@ -25,65 +28,80 @@ _Failures = dict[Request, ProtocolError]
 
 
 class Scheduler:
-    """All methods but `_execute` and `_probe` belong to the event loop."""
+    """The public methods belong to the event loop. One lock guards the engine, and is never held while the model runs.
 
-    def __init__(
-        self, backend: Backend, measured: Mapping[int, float], limits: Limits, workers: Executor, metrics: Metrics
-    ) -> None:
-        """`measured` is from `calibrate`. `workers` has a thread for each pass that can be in flight."""
+    A worker goes from one pass to the next by itself, and replies leave only once that has started. So the model waits
+    for no socket, and for no other thread to wake.
+    """
+
+    def __init__(self, backend: Backend, measured: Mapping[int, float], limits: Limits, metrics: Metrics) -> None:
+        """`measured` is from `calibrate`."""
         self._backend = backend
-        self._workers = workers
         self._metrics = metrics
-        caches = partial(Caches, backend, limits.cache_bytes, limits.kept_caches, self._release)
+        self._loop = asyncio.get_running_loop()
+        self._lock = threading.Condition()
+        self._stopped = False
+        self._released = SimpleQueue[object]()  # Caches that wait for a worker to hand them back.
+        caches = partial(Caches, backend, limits.cache_bytes, limits.kept_caches, self._released.put)
         self._batchers = [Batcher(backend, PassCosts(measured), caches(rank)) for rank in range(backend.ranks)]
-        self._wake = asyncio.Event()
-        self._news: dict[Request, asyncio.Event] = {}
-        self.requests: dict[Request, Batcher] = {}
+        self._active: dict[Request, tuple[Batcher, asyncio.Event]] = {}
         metrics.watch(self._batchers)
 
     def admit(self, opening: m.Open, info: Info, owner: int) -> tuple[Request, asyncio.Event]:
         """Start a request. The event is set whenever it has unsent messages."""
-        for old in self.requests:
-            if (old.owner, old.opening.request_id) == (owner, opening.request_id):
-                self.fail(old, ProtocolError(Code.REPLACED, "the request was resumed on another connection"), park=True)
-                break
-        batcher = self._choose_rank(opening, owner)
-        request = Request(opening, info, batcher.advice() if opening.mode == m.Mode.EITHER else opening.mode, owner)
-        batcher.add(request)
-        self.requests[request] = batcher
-        self._news[request] = asyncio.Event()
-        rows = min(len(batcher.requests), self._backend.max_requests)
-        seconds = batcher.costs.seconds(rows), batcher.costs.row_seconds(rows)
-        self._tell(request, m.Ready(request.mode, *(min(int(1e6 * value), 2**32 - 1) for value in seconds)))
-        self.wake()
-        return request, self._news[request]
+        with self._lock:
+            for old in self._active:
+                if (old.owner, old.opening.request_id) == (owner, opening.request_id):
+                    replaced = ProtocolError(Code.REPLACED, "the request was resumed on another connection")
+                    self.fail(old, replaced, park=True)
+                    break
+            batcher = self._choose_rank(opening, owner)
+            request = Request(opening, info, batcher.advice() if opening.mode == m.Mode.EITHER else opening.mode, owner)
+            batcher.add(request)
+            rows = min(len(batcher.requests), self._backend.max_requests)
+            seconds = batcher.costs.seconds(rows), batcher.costs.row_seconds(rows)
+            request.unsent.append(m.Ready(request.mode, *(min(int(1e6 * value), 2**32 - 1) for value in seconds)))
+            self._active[request] = batcher, (news := asyncio.Event())
+            self._lock.notify_all()
+        news.set()
+        return request, news
+
+    def receive(self, request: Request, frame: bytes, now: float) -> None:
+        if request in self._active:
+            message = request.codec.decode(frame)
+            with self._lock:
+                request.take(message, now)
+                self._lock.notify_all()
 
     def wake(self) -> None:
-        self._wake.set()
+        with self._lock:
+            self._lock.notify_all()
 
     def fail(self, request: Request, error: ProtocolError, *, park: bool = False) -> None:
-        if request in self.requests:
-            self._tell(request, m.Failure(error.code, str(error), int(1000 * error.retry_after)))
-            self.end(request, park=park)
+        with self._lock:
+            if request in self._active:
+                request.unsent.append(failure_message(error))
+                self._active[request][1].set()
+                self.end(request, park=park)
+
+    def fail_all(self, error: ProtocolError) -> None:
+        for request in list(self._active):
+            self.fail(request, error)
 
     def end(self, request: Request, *, park: bool = False) -> None:
-        if batcher := self.requests.pop(request, None):
-            del self._news[request]
-            batcher.remove(request, park=park)
-            self.wake()
+        with self._lock:
+            if request in self._active:
+                self._active.pop(request)[0].remove(request, park=park)
+                self._lock.notify_all()
 
-    async def run(self) -> None:
-        """Return only by raising, when no pass can be run any more."""
-        stages = range(self._backend.stages)
-        loops = [asyncio.create_task(self._run_passes(batcher)) for batcher in self._batchers for _ in stages]
+    async def run(self, workers: Executor) -> None:
+        """Return only by raising, when no pass can be run any more. `workers` has a thread for each rank and stage."""
+        batchers = self._batchers * self._backend.stages
         try:
-            await asyncio.gather(*loops)
+            await asyncio.gather(*(self._loop.run_in_executor(workers, self._work, batcher) for batcher in batchers))
         finally:
-            for each in loops:
-                each.cancel()
-
-    def _release(self, cache: object) -> None:
-        self._workers.submit(self._backend.release, cache)
+            self._stopped = True
+            self.wake()
 
     def _choose_rank(self, opening: m.Open, owner: int) -> Batcher:
         """The least busy rank, unless another would save over a chunk of prefill for each request more that it has."""
@@ -96,27 +114,40 @@ class Scheduler:
 
         return min(self._batchers, key=cost)
 
-    async def _run_passes(self, batcher: Batcher) -> None:
-        loop = asyncio.get_running_loop()
-        while True:
-            if not (batch := batcher.next_batch(time.monotonic())):
-                if any(request.ready for request in batcher.requests):
-                    loop.call_later(1, self.wake)  # It may be waiting for memory, which an idle request will yield.
-                self._wake.clear()
-                await self._wake.wait()
+    def _work(self, batcher: Batcher) -> None:
+        news: list[asyncio.Event] = []
+
+        def announce() -> None:
+            if news:
+                self._loop.call_soon_threadsafe(_set_all, news.copy())
+                news.clear()
+
+        while not self._stopped:
+            with self._lock:
+                batch = batcher.next_batch(time.monotonic())
+                if not batch and not news and self._released.empty() and not self._stopped:
+                    self._lock.wait(1)  # A request may be waiting for memory, which an idle one yields in time.
+            with suppress(Empty):
+                while not self._released.empty():
+                    announce()
+                    self._backend.release(self._released.get_nowait())
+            if not batch:
+                announce()
                 continue
             started = time.perf_counter()
-            decisions, failures = await loop.run_in_executor(self._workers, self._execute, batch)
+            decisions, failures = self._execute(batch, announce)
             seconds = time.perf_counter() - started
             self._metrics.pass_seconds.observe(seconds)
-            batcher.commit(batch, decisions, seconds, time.monotonic())
-            self._announce(batcher, batch, failures)
-            await asyncio.sleep(0)  # Replies leave, and frames that have arrived count, before the next pass.
+            with self._lock:
+                batcher.commit(batch, decisions, seconds, time.monotonic())
+                news += self._settle(batcher, batch, failures)
+                self._lock.notify_all()  # Another stage may be waiting for these requests.
 
-    def _execute(self, batch: Batch) -> tuple[Decisions, _Failures]:
+    def _execute(self, batch: Batch, started: Callable[[], None]) -> tuple[Decisions, _Failures]:
         try:
-            return run_pass(self._backend, batch), {}
+            return run_pass(self._backend, batch, started), {}
         except Exception as error:  # A pass may fail its own requests, but no others.
+            started()
             if len(batch) == 1:
                 if (failure := _failure(error)).code == Code.MODEL_FAILED and not isinstance(error, ModelError):
                     self._probe()
@@ -124,7 +155,7 @@ class Scheduler:
         decisions: Decisions = {}
         failures: _Failures = {}
         for request, rows in batch.items():
-            decided, failed = self._execute({request: rows})
+            decided, failed = self._execute({request: rows}, started)
             decisions |= decided
             failures |= failed
         return decisions, failures
@@ -132,28 +163,31 @@ class Scheduler:
     def _probe(self) -> None:
         """Raise if the backend can run nothing any more, as after some CUDA errors. Only a restart mends that."""
         cache = self._backend.open()
-        try:
+        with suppress(MemoryError):  # Requests may hold every page.
             self._backend.run([Rows(cache, [0], 0, [0], chain(1), [0])])
-        except MemoryError:  # Requests may hold every page.
-            pass
-        finally:
-            self._backend.release(cache)
+        self._backend.release(cache)
 
-    def _announce(self, batcher: Batcher, batch: Batch, failures: _Failures) -> None:
+    def _settle(self, batcher: Batcher, batch: Batch, failures: _Failures) -> list[asyncio.Event]:
+        """End the requests that failed or finished. Return the events of all that were in the pass."""
+        news = [self._active[request][1] for request in batch if request in self._active]
         for request, failure in failures.items():
             if failure.code in (Code.OVERLOADED, Code.UNAVAILABLE):  # They are in the way, or lost.
                 batcher.caches.drop_parked()
-            self.fail(request, failure)
+            request.unsent.append(failure_message(failure))
+            self.end(request)
         for request in batch:
-            if request.unsent and (news := self._news.get(request)):
-                news.set()
-                if request.finish:
-                    self.end(request, park=True)
-        self.wake()  # Another stage may be waiting for these requests.
+            if request.finish:
+                self.end(request, park=True)
+        return news
 
-    def _tell(self, request: Request, message: m.Downlink) -> None:
-        request.unsent.append(message)
-        self._news[request].set()
+
+def failure_message(error: ProtocolError) -> m.Failure:
+    return m.Failure(error.code, str(error), int(1000 * error.retry_after))
+
+
+def _set_all(events: list[asyncio.Event]) -> None:
+    for event in events:
+        event.set()
 
 
 def _failure(error: Exception) -> ProtocolError:

@@ -78,8 +78,8 @@ class Verifier:
             self._worker = ThreadPoolExecutor(in_flight, "model")
         limits = replace(self._limits, cache_bytes=budget, prompt_tokens=min(self._limits.prompt_tokens, context - 1))
         info = replace(backend.info, context_length=context, limits=asdict(limits) | _WIRE_LIMITS)
-        scheduler = Scheduler(backend, measured, limits, self._worker, self._metrics)
-        self._loaded = _Loaded(info, backend, scheduler, asyncio.create_task(scheduler.run()))
+        scheduler = Scheduler(backend, measured, limits, self._metrics)
+        self._loaded = _Loaded(info, backend, scheduler, asyncio.create_task(scheduler.run(self._worker)))
         return info
 
     async def watch(self) -> None:
@@ -102,8 +102,7 @@ class Verifier:
         self._draining = True
         if self._loaded:
             self._loaded.passes.cancel()
-            for request in list(self._loaded.scheduler.requests):
-                self._loaded.scheduler.fail(request, ProtocolError(Code.UNAVAILABLE, "the verifier is stopping", 0.1))
+            self._loaded.scheduler.fail_all(ProtocolError(Code.UNAVAILABLE, "the verifier is stopping", 0.1))
             await asyncio.sleep(0)
 
     @web.middleware

@@ -1,6 +1,7 @@
 """Runs a verifier as a process: listen, load, serve, and drain on a signal."""
 
 import asyncio
+import gc
 import logging
 import os
 import signal
@@ -39,6 +40,7 @@ async def serve(verifier: Verifier, target: Target, host: str, port: int, tls: s
         if not loading.done():
             os._exit(130)  # A thread that is downloading or exporting cannot be interrupted, and loses nothing.
         info = loading.result()
+        gc.freeze()  # Otherwise a full collection walks all that torch has imported, in the middle of a pass.
         facts = {"url": url, "precision": info.precision, "runtime": info.runtime, "context": info.context_length}
         _log.info("ready", extra={"fields": facts})
         await asyncio.wait([stopping, asyncio.create_task(verifier.watch())], return_when=asyncio.FIRST_COMPLETED)

@@ -15,7 +15,7 @@ from sqs_core.wire import messages as m
 from sqs_core.wire.info import Info
 
 VOCABULARY = 152_000
-_DEPTH = 8  # An edge hints two tokens at each position, this far ahead.
+_DEPTH = 8  # Of each edge's tree.
 _CONFIDENCES = 5, 9, 13, 15, 15  # Like the reference pair's draft, its first choice is right three times in four.
 
 
@@ -53,32 +53,36 @@ class KeyedBackend(Backend):
 
 
 class Edge:
-    """At each position it hints a first and a second choice, and goes on under the first."""
+    """At each position it hints a first and a second choice, and goes on under the first.
 
-    def __init__(self, request: Request, random: np.random.Generator) -> None:
-        self.request = request
+    Each is right as often as it claims. With no `random`, the first always is.
+    """
+
+    def __init__(self, opened: m.Open, depth: int, random: np.random.Generator | None) -> None:
+        self._seed = opened.seed
+        self._length = len(opened.tokens)
+        self._depth = depth
         self._random = random
-        self._ahead: list[int] = []  # Its first choices beyond the text as it last saw it.
-        self._seen = len(request.tokens)
+        self._ahead: list[int] = []  # Its first choices beyond the text.
 
-    def frame(self) -> bytes | None:
-        """Hints that bring the verifier's tree back to its full depth."""
-        text = self.request.tokens
-        fresh = text[self._seen :]
-        self._ahead = self._ahead[len(fresh) :] if fresh == self._ahead[: len(fresh)] else []
-        self._seen = len(text)
+    def hear(self, tokens: Sequence[int]) -> None:
+        self._length += len(tokens)
+        self._ahead = self._ahead[len(tokens) :] if list(tokens) == self._ahead[: len(tokens)] else []
+
+    def hints(self) -> m.Hints | None:
+        """One frame of those that bring the verifier's tree back to its full depth."""
         hints: list[m.Hint] = []
-        while len(self._ahead) < _DEPTH:
-            right = position_key(self.request.opening.seed, len(text) + len(self._ahead)) % VOCABULARY
-            first = _CONFIDENCES[int(self._random.random() * len(_CONFIDENCES))]
+        while len(self._ahead) < self._depth and len(hints) < m.MAX_HINTS:
+            right = position_key(self._seed, self._length + len(self._ahead)) % VOCABULARY
+            pick, luck = self._random.random(2) if self._random else (0.5, 0)
+            first = _CONFIDENCES[int(pick * len(_CONFIDENCES))]
             second = (m.CONFIDENCES - first) // 3
-            luck = self._random.random() * m.CONFIDENCES
+            miss = luck * m.CONFIDENCES - (first + 0.5)
             back = int(bool(self._ahead))
-            wrong = (right + 1) % VOCABULARY, (right + 2) % VOCABULARY
-            self._ahead.append(right if luck < first + 0.5 else wrong[0])
-            hints.append(m.Hint(back, right if 0 <= luck - first - 0.5 < second + 0.5 else wrong[1], second))
+            self._ahead.append(right if miss < 0 else (right + 1) % VOCABULARY)
+            hints.append(m.Hint(back, right if 0 <= miss < second + 0.5 else (right + 2) % VOCABULARY, second))
             hints.append(m.Hint(2 * back, self._ahead[-1], first))
-        return self.request.codec.encode(m.Hints(len(text) % 256, tuple(hints))) if hints else None
+        return m.Hints(self._length % 256, tuple(hints)) if hints else None
 
 
 def opening(number: int, length: int) -> m.Open:
@@ -88,15 +92,17 @@ def opening(number: int, length: int) -> m.Open:
 def serve(batcher: Batcher, backend: Backend, streams: int, passes: int, pass_s: float, row_s: float) -> float:
     """Return the tokens a second of all streams, where a pass of n rows takes `pass_s` + n × `row_s`."""
     random = np.random.default_rng(0)
-    edges = [Edge(Request(opening(number, 1), backend.info, m.Mode.STREAM), random) for number in range(streams)]
-    for edge in edges:
-        batcher.add(edge.request)
+    edges = {}
+    for number in range(streams):
+        batcher.add(request := Request(opening(number, 1), backend.info, m.Mode.STREAM))
+        edges[request] = Edge(request.opening, _DEPTH, random)
     now = 0.0
     for _ in range(passes):
-        for edge in edges:
-            edge.request.unsent.clear()
-            if frame := edge.frame():
-                edge.request.receive(frame, now)
+        for request, edge in edges.items():
+            if request.unsent and isinstance(message := request.unsent.pop(), m.Tokens):
+                edge.hear(message.tokens)
+            if hints := edge.hints():
+                request.receive(request.codec.encode(hints), now)
         batch = batcher.next_batch(now)
         seconds = pass_s + row_s * backend.padded(sum(len(rows.tokens) for rows in batch.values()))
         now += seconds

@@ -9,6 +9,7 @@ from cloud_verifier.backends.staging import bucket
 from cloud_verifier.engine.batcher import Batcher, run_pass
 from cloud_verifier.engine.caches import Caches
 from cloud_verifier.engine.costs import PassCosts
+from cloud_verifier.engine.hints import likeliest
 from cloud_verifier.engine.request import Request
 from parts.tables import opening
 from sqs_bench.simulation import crowd
@@ -99,7 +100,7 @@ def test_a_crowd_gets_hints_and_nears_the_best_fixed_number(streams):
         class Fixed(Batcher):
             def _add_hints(self, batch):
                 for request, rows in batch.items():
-                    if hints := list(islice(request.offer(True), count)):
+                    if hints := list(islice(likeliest([request.offer(True)]), count)):
                         request.add_hints(rows, hints)
 
         return crowd.serve(engine(backend, measured, kind=Fixed), backend, streams, 15, *pace)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from cloud_verifier.engine.hints import HintTree
+from cloud_verifier.engine.hints import HintTree, likeliest
 from cloud_verifier.engine.request import Request, read_open
 from edge_runtime.exchange import Exchange
 from edge_runtime.results import Stats
@@ -70,28 +70,33 @@ def test_the_edge_holds_the_verifier_to_the_same_order(messages):
         exchange.receive(CODEC.encode(messages[-1]))
 
 
+def offered(tree, limit=32, branching=True):
+    """Each hint's token, and its parent's row."""
+    return [hint[2:4] for hint in likeliest([tree.offer(limit, branching)])]
+
+
 def test_the_hints_held_are_bounded():
     tree = HintTree(10)
     for token in range(5000):
         tree.add(m.Hints(10, (m.Hint(0, token, 0),)))
-    assert sorted(token for _, token, _ in tree.best_tree(5000)) == list(range(5000 - m.HINT_MEMORY, 5000))
+    assert sorted(token for token, _ in offered(tree, 5000)) == list(range(5000 - m.HINT_MEMORY, 5000))
 
 
 def test_a_hint_that_is_sent_again_is_held_from_then_on():
     tree = HintTree(10)
     for token in [7, *range(100, 300), 7, *range(300, 500)]:
         tree.add(m.Hints(10, (m.Hint(0, token, 15 * (token == 7)),)))
-    assert next(tree.best_tree(1))[1] == 7
+    assert offered(tree, 1) == [(7, 0)]
 
 
 def test_the_likeliest_tree_and_the_best_chain_are_offered():
     tree = HintTree(10)
     tree.add(m.Hints(10, (m.Hint(0, 1, 9), m.Hint(0, 2, 7), m.Hint(1, 3, 15), m.Hint(1, 4, 15), m.Hint(4, 5, 2))))
-    assert [offer[1:] for offer in tree.best_tree(32)] == [(1, 0), (2, 0), (3, 2), (4, 3), (5, 1)]
-    assert [offer[1:] for offer in tree.best_chain(32)] == [(2, 0), (3, 1), (4, 2)]
-    assert [offer[1] for offer in tree.best_chain(1)] == [1]
+    assert offered(tree) == [(1, 0), (2, 0), (3, 2), (4, 3), (5, 1)]
+    assert offered(tree, branching=False) == [(2, 0), (3, 1), (4, 2)]
+    assert offered(tree, 2) == [(1, 0), (2, 0)]
     tree.commit([2])
-    assert [offer[1:] for offer in tree.best_tree(32)] == [(3, 0), (4, 1)]
+    assert offered(tree) == [(3, 0), (4, 1)]
 
 
 def test_a_short_fuzz_finds_nothing_and_gets_deep():

@@ -63,6 +63,11 @@ def test_the_noise_has_its_published_values(seed, position, token, expected):
     assert noise.gumbel(noise.position_key(seed, position), np.array([token]))[0] == pytest.approx(expected, abs=1e-14)
 
 
+@pytest.mark.parametrize("seed", [0, 42, 2**64 - 1])
+def test_keys_made_together_are_those_made_alone(seed):
+    assert noise.position_keys(seed, 4090, 9) == [noise.position_key(seed, n) for n in range(4090, 4099)]
+
+
 def test_draws_follow_the_weights():
     weights = np.array([5, 0, 1, 3, 1.0])
     counts = np.bincount([noise.draw(weights, noise.position_key(1, n)) for n in range(5000)])

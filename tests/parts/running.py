@@ -169,6 +169,9 @@ class Gated:
     def __getattr__(self, name):
         return getattr(self.backend, name)
 
+    def start(self, batch):
+        return lambda: self.run(batch)
+
     def run(self, batch):
         self.passes.append([(rows.start, len(rows.tokens), rows.scored) for rows in batch])
         self.entered.set()

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from operator import attrgetter
 
 import numpy as np
 import torch
@@ -16,7 +17,9 @@ from sqs_core.noise import GAMMA, MULTIPLIERS
 from sqs_core.sampling import Sampling
 from sqs_core.wire.messages import MAX_ROUND
 
-_SETTINGS = "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"
+_VALUES = attrgetter(
+    "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"
+)
 _GREEDY = Sampling(temperature=0)  # For rows of padding.
 
 
@@ -45,7 +48,7 @@ class BatchedSampler:
         keys = [key for rows in batch for key in rows.keys] + [0] * sizes[-1]
         arrays: Arrays = {
             "keys": np.array(keys, np.uint64).view(np.int64),
-            "settings": np.array([_values(each) for each in settings], np.float32).repeat(sizes, axis=0),
+            "settings": np.array(list(map(_VALUES, settings)), np.float32).repeat(sizes, axis=0),
         }
         if any(rows.proposals for rows in batch):
             arrays |= _proposals(batch, count)
@@ -134,10 +137,6 @@ def _xor_shifted(z: Tensor, bits: int) -> Tensor:
 
 def _signed(value: int) -> int:
     return value - (value >> 63 << 64)
-
-
-def _values(sampling: Sampling) -> tuple[float, ...]:
-    return tuple([getattr(sampling, name) for name in _SETTINGS])
 
 
 def _proposals(batch: Sequence[Rows], count: int) -> Arrays:

@@ -1,7 +1,8 @@
 """Any causal model that transformers can load, on the GPU when there is one."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -105,13 +106,18 @@ class TorchBackend(Backend):
     def padded(self, rows: int) -> int:
         return bucket(rows) if self._paged else rows
 
-    @torch.inference_mode()
     def run(self, batch: Sequence[Rows]) -> list[TableDraws]:
-        try:
-            return split(self.sampler(self.runner.logits(batch), batch), batch)
-        except torch.OutOfMemoryError:
-            torch.cuda.empty_cache()
-            raise MemoryError from None
+        return self.start(batch)()
+
+    def start(self, batch: Sequence[Rows]) -> Callable[[], list[TableDraws]]:
+        with _on_device():
+            logits = self.runner.start(batch)
+
+        def finish() -> list[TableDraws]:
+            with _on_device():
+                return split(self.sampler(logits(), batch), batch)
+
+        return finish
 
     def keep(self, rows: Rows, path: Sequence[int]) -> None:
         self.runner.keep(rows, path)
@@ -122,3 +128,13 @@ class TorchBackend(Backend):
         if len(self._gpus) != 1:
             return False
         return startup.graphs_work(self.runner, cuda_recorder(self.model.device), self.model.dtype)
+
+
+@contextmanager
+def _on_device() -> Iterator[None]:
+    try:
+        with torch.inference_mode():
+            yield
+    except torch.OutOfMemoryError:
+        torch.cuda.empty_cache()
+        raise MemoryError from None

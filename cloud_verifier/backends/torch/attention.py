@@ -11,6 +11,8 @@ from cloud_verifier.backends.torch.layout import Shape
 from cloud_verifier.backends.torch.pool import BLANK, PAGE, SCRATCH, Kind
 from sqs_core.wire.messages import MAX_ROUND
 
+_HIDDEN = -1e7  # Added to a masked score. A row may see nothing in a span, and a kernel must not overflow on that.
+
 
 class _Items(NamedTuple):
     """What the layers of one kind share in a pass."""
@@ -98,8 +100,7 @@ class PagedAttention:
         """A kind's items, and their bias [items, 1, tile × shared, keys], on the device of this layer."""
         if (name := (kind, query.device, shared)) not in self._placed:
             items = _Items(*[part.to(query.device) for part in self._items[kind]])
-            # It is finite, since a row may see nothing in a span.
-            bias = (~items.visible).to(query.dtype) * (torch.finfo(query.dtype).min / 2)
+            bias = (~items.visible).to(query.dtype) * max(_HIDDEN, torch.finfo(query.dtype).min)
             self._placed[name] = items, bias[:, :, None].expand(-1, -1, shared, -1).flatten(1, 2)[:, None]
         return self._placed[name]
 

@@ -41,12 +41,16 @@ class PagedRunner:
         self.graphs = Graphs(recorder)
         self.pool.allocate(size)
 
-    def logits(self, batch: Sequence[Rows]) -> Tensor:
-        """The scored rows' logits, followed by padding. The next pass overwrites them."""
+    def start(self, batch: Sequence[Rows]) -> Callable[[], Tensor]:
+        """Its result, when called, gives the scored rows' logits, then padding. The next pass overwrites them."""
         shape, inputs = self.prepare(batch)
         logits = self._logits[: shape.scored]
-        self.graphs.run(shape, lambda: logits.copy_(self.forward(shape, inputs)))
-        return logits
+
+        def finish() -> Tensor:
+            self.graphs.run(shape, lambda: logits.copy_(self.forward(shape, inputs)))
+            return logits
+
+        return finish
 
     def prepare(self, batch: Sequence[Rows]) -> tuple[Shape, Tensors]:
         self.pool.apply_moves()

@@ -1,8 +1,9 @@
 """Runs one request a pass, through a model's own attention and cache. It serves the models that cannot be paged."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -35,7 +36,7 @@ class SingleRunner:
         self._cache_name = next((name for name in ("cache", "cache_params") if name in parameters), "past_key_values")
         # Mamba 1's parallel scan starts from zero whatever the cache holds, so later tokens must go one at a time.
         self.stepwise = hasattr(inspect.getmodule(model), "mamba_selective_scan")
-        self.logits([Rows(past := Past(), (), 0, [0] * _SAMPLE)])
+        self._logits(Rows(past := Past(), (), 0, [0] * _SAMPLE))
         layers = past.cache.layers if cached else ()
         self._rewinds = all(type(layer) is DynamicLayer for layer in layers)
         self._token_bytes = (
@@ -56,8 +57,11 @@ class SingleRunner:
     def can_rewind(self, past: Past, length: int) -> bool:
         return self._rewinds or length == past.length
 
-    def logits(self, batch: Sequence[Rows]) -> Tensor:
+    def start(self, batch: Sequence[Rows]) -> Callable[[], Tensor]:
         (rows,) = batch
+        return partial(self._logits, rows)
+
+    def _logits(self, rows: Rows) -> Tensor:
         past: Past = rows.cache
         cache = past.cache if past.cache is not None and self.can_rewind(past, rows.start) else None
         past.cache = None  # A pass that fails leaves no half state.

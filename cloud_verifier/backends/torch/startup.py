@@ -63,13 +63,13 @@ def graphs_work(runner: PagedRunner, recorder: Recorder, dtype: torch.dtype) -> 
 
 
 def _trial(runner: Runner, text: Sequence[int]) -> Tensor:
-    """Run most of a text with two wrong guesses, take them back, and return the probabilities at its last two tokens."""
+    """Run most of a text and two wrong guesses, take those back, and return p at the text's last two tokens."""
     cache: Any = runner.open()
     start = len(text) - 2
     first = Rows(cache, text, 0, [*text[:start], 0, 0], chain(3))
-    runner.logits([first]).cpu()
+    runner.start([first])().cpu()
     runner.keep(first, [0])
-    logits = runner.logits([Rows(cache, text, start, text[start:], chain(2))])[:2].float().cpu()
+    logits = runner.start([Rows(cache, text, start, text[start:], chain(2))])()[:2].float().cpu()
     runner.release(cache)
     return logits.softmax(1)
 
