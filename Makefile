@@ -7,7 +7,7 @@ OTHERS := build/environments
 # Plain `torch` may bring gigabytes of CUDA. Tests need no particular build.
 TORCH ?= torch==2.13.0
 
-.PHONY: demo test lint test-installs test-gpu test-vllm fuzz docs
+.PHONY: demo test lint test-installs test-released test-gpu test-vllm fuzz docs
 
 demo: $(VENV)/.base
 	$(BIN)/sqs-demo $(ARGS)
@@ -39,6 +39,17 @@ define environment
 	$(OTHERS)/$(1)/bin/pip install --quiet $(4) "$$(ls build/wheel/*.whl)$(3)"
 	$(OTHERS)/$(1)/bin/pip install --quiet --force-reinstall --no-deps build/wheel/*.whl
 endef
+
+# The last release, installed from its commit, against this checkout.
+RELEASED := cb6a3b5
+test-released: $(VENV)/.dev $(OTHERS)/$(RELEASED)/.ready
+	SQS_TEST_RELEASED=$(OTHERS)/$(RELEASED) $(BIN)/pytest tests/whole/test_released.py $(ARGS)
+
+$(OTHERS)/$(RELEASED)/.ready:
+	$(PYTHON) -m venv $(@D)
+	git archive --output $(@D)/source.tar --prefix source/ $(RELEASED)
+	$(@D)/bin/pip install --quiet $(@D)/source.tar
+	touch $@
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available() and 'torch sees no GPU')"
