@@ -168,14 +168,14 @@ def test_an_engine_that_cannot_roll_back_is_refused_at_start_up(pair):
 def test_the_edge_resumes_once_the_engine_is_back(pair, client, fault):
     options = {"scheme": "coupled", **SEEDED, **PENALTIES}
     with standing_in(pair, timeout_s=5) as backend, serving(backend) as url:
-        run_pass, first = backend.run, backend.engine.process
+        start, first = backend.start, backend.engine.process
 
         def failing(batch):
             if batch[0].start > len(PROMPT) and first.poll() is None:
                 first.send_signal(fault)
-            return run_pass(batch)
+            return start(batch)
 
-        backend.run = failing
+        backend.start = failing
         with Client(pair.draft, url, threads=1, patience=PATIENCE) as ours:
             result = ours.generate(PROMPT, **options)
         assert result.stats.reconnects and backend.engine.process is not first

@@ -37,6 +37,18 @@ class ExpertWorker(CPUWorker):
         super().init_device()
 
 
+class MropeWorker(CPUWorker):
+    """Its Qwen2 takes positions on three axes, as Qwen2-VL does, which cannot load without torchvision."""
+
+    def init_device(self):
+        from vllm.model_executor.models.qwen2 import Qwen2ForCausalLM
+
+        Qwen2ForCausalLM.supports_mrope = True
+        Qwen2ForCausalLM.get_mrope_input_positions = lambda _, text, __: (torch.arange(len(text)).expand(3, -1), 0)
+        assert self.model_config.uses_mrope
+        super().init_device()
+
+
 def _all_gatherv(self, tensors, dim=0, sizes=None):
     everyones = [None] * self.world_size
     torch.distributed.all_gather_object(everyones, [each.clone() for each in tensors], self.cpu_group)

@@ -84,6 +84,14 @@ def test_draws_are_the_references_across_rollbacks_and_reused_caches(tmp_path, r
         check_a_large_pass(backend, source)
 
 
+@pytest.mark.parametrize("runner", ["V1", "V2"])
+def test_a_multimodal_models_positions_follow_its_text(tmp_path, runner):
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 6, 6]}
+    source = checkpoint(tmp_path, "qwen2", rope_parameters=rope)
+    with started(source, EAGER, "--worker-cls=parts.vllm_worker.MropeWorker", runner=runner) as backend:
+        check_random_passes(backend, source, passes=15)
+
+
 def test_a_real_models_text_is_the_torch_backends_with_no_top_k_and_with_penalties():
     penalties = {"repetition_penalty": 1.3, "presence_penalty": 0.5, "frequency_penalty": 0.5, "logit_bias": {28: 3.0}}
     settings = [{"temperature": 0}, {"seed": 1, "temperature": 1.2}, {"seed": 2, "temperature": 0.9, **penalties}]

@@ -7,7 +7,7 @@ rank. vLLM's own scheduler and sampler stay idle.
 import sys
 import threading
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import count
 from pathlib import Path
 
@@ -102,6 +102,9 @@ class VllmBackend(Backend):
         return sizes[bisect_left(sizes, rows)] if sizes and rows <= sizes[-1] else rows
 
     def run(self, batch: Sequence[Rows]) -> list[TableDraws]:
+        return self.start(batch)()
+
+    def start(self, batch: Sequence[Rows]) -> Callable[[], list[TableDraws]]:
         rank = batch[0].cache.rank
         self._check_shape(batch)
         with self._lock:
@@ -114,7 +117,7 @@ class VllmBackend(Backend):
             if not self._lock.wait_for(lambda: encoder.fits(batch), _RELEASE_S):
                 raise MemoryError
             reply = connection.send(rank, encoder.encode(batch))
-        return split(decode_reply(wait_for(reply)), batch)
+        return lambda: split(decode_reply(wait_for(reply)), batch)
 
     def _use(self, connection: Connection) -> None:
         facts = connection.facts
