@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from cloud_verifier.backends import Rows
 from cloud_verifier.backends.samplers.batched import BatchedSampler
 from cloud_verifier.backends.torch import TorchBackend, loading, startup
-from cloud_verifier.backends.torch.graphs import cuda_recorder
+from cloud_verifier.backends.torch.graphs import SIGHTINGS, cuda_recorder
 from cloud_verifier.backends.torch.paged import PagedRunner
 from sqs_bench.experiments.engines import timed
 from sqs_bench.report import markdown
@@ -56,7 +56,7 @@ def _generate_step(model: Any, context: int) -> float:
 def _passes(model: Any, context: int) -> dict[str, float]:
     most = max(requests for requests, _ in _PASSES)
     runner = PagedRunner(model, 2 * context, 512, TorchBackend.max_rows)
-    sampler = BatchedSampler(model.config.vocab_size, most, model.device)
+    sampler = BatchedSampler(model.config.vocab_size, model.device)
     runner.allocate(runner.cache_bytes(context))
     graphed = model.device.type == "cuda" and startup.graphs_work(runner, cuda_recorder(model.device), model.dtype)
     text = [3] * context
@@ -72,7 +72,8 @@ def _passes(model: Any, context: int) -> dict[str, float]:
         for requests, rows in _PASSES:
             parents = [(row - 1) // 2 for row in range(rows)]
             batch = [Rows(cache, text, context, [3] * rows, parents, range(rows)) for cache in caches[:requests]]
-            one_pass(batch)
+            for _ in range(SIGHTINGS):
+                one_pass(batch)
             seconds[f"{requests} × {rows} rows, {name}"] = timed(partial(one_pass, batch), 15)
     return seconds
 

@@ -21,7 +21,7 @@ def calibrate(backend: Backend, budget: int, context: int) -> dict[int, float]:
     try:
         while count <= min(backend.max_rows, requests * length):
             sizes = [min(length, count - first) for first in range(0, count, length)]
-            seconds = min(time_pass(backend, caches, sizes) for _ in range(3 if count == 1 else 2))
+            seconds = _best_time(backend, caches, sizes)
             measured[backend.padded(count)] = seconds
             if count >= _ALWAYS and seconds > _SLOWEST * min(measured.values()):
                 break
@@ -35,12 +35,15 @@ def calibrate(backend: Backend, budget: int, context: int) -> dict[int, float]:
     return measured
 
 
-def time_pass(backend: Backend, caches: Sequence[Any], sizes: Sequence[int]) -> float:
-    """The seconds that a pass takes to score chains of these sizes, each from the start of its own cache."""
+def _best_time(backend: Backend, caches: Sequence[Any], sizes: Sequence[int]) -> float:
+    """The least seconds that a pass takes to score chains of these sizes, each from the start of its own cache."""
     batch = [
         Rows(cache, [1], 0, [1] * size, chain(size), range(size)) for cache, size in zip(caches, sizes, strict=False)
     ]
-    started = time.perf_counter()
-    for draws in backend.run(batch):
-        draws.token(0)
-    return time.perf_counter() - started
+    seconds = []
+    for _ in range(backend.warm_up + 2):
+        started = time.perf_counter()
+        for draws in backend.run(batch):
+            draws.token(0)
+        seconds.append(time.perf_counter() - started)
+    return min(seconds)

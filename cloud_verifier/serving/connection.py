@@ -123,7 +123,7 @@ class Connection:
 
     async def _write(self, request: Request, news: asyncio.Event) -> None:
         opened: float | None = time.monotonic()
-        while True:
+        while self._scheduler.is_active(request) or request.unsent:  # Up to Python 3.11, wait_for can lose a cancel.
             try:
                 await asyncio.wait_for(news.wait(), self._limits.idle_s)
             except asyncio.TimeoutError:

@@ -66,8 +66,11 @@ class Scheduler:
         news.set()
         return request, news
 
+    def is_active(self, request: Request) -> bool:
+        return request in self._active
+
     def receive(self, request: Request, frame: bytes, now: float) -> None:
-        if request in self._active:
+        if self.is_active(request):
             message = request.codec.decode(frame)
             with self._lock:
                 request.take(message, now)
@@ -152,6 +155,8 @@ class Scheduler:
                 if (failure := _failure(error)).code == Code.MODEL_FAILED and not isinstance(error, ModelError):
                     self._probe()
                 return {}, dict.fromkeys(batch, failure)
+            fields = {"requests": len(batch), "cause": type(error).__name__}
+            _log.warning("a pass failed, so its requests run one by one", extra={"fields": fields})
         decisions: Decisions = {}
         failures: _Failures = {}
         for request, rows in batch.items():
@@ -168,16 +173,17 @@ class Scheduler:
         self._backend.release(cache)
 
     def _settle(self, batcher: Batcher, batch: Batch, failures: _Failures) -> list[asyncio.Event]:
-        """End the requests that failed or finished. Return the events of all that were in the pass."""
-        news = [self._active[request][1] for request in batch if request in self._active]
+        """End the requests that failed or finished. Return the events of those with something to send."""
         for request, failure in failures.items():
             if failure.code in (Code.OVERLOADED, Code.UNAVAILABLE):  # They are in the way, or lost.
                 batcher.caches.drop_parked()
             request.unsent.append(failure_message(failure))
-            self.end(request)
+        news = []
         for request in batch:
-            if request.finish:
-                self.end(request, park=True)
+            if request.unsent and (entry := self._active.get(request)):
+                news.append(entry[1])
+            if request.finish or request in failures:
+                self.end(request, park=bool(request.finish))
         return news
 
 

@@ -32,7 +32,7 @@ class Paused(KeyedBackend):
         self.gaps: list[float] = []  # Only between passes that have every stream and every hint.
         self._streams = streams
         self._full = streams * (1 + hints)
-        self._sampler = BatchedSampler(VOCABULARY, streams, torch.device("cpu"))
+        self._sampler = BatchedSampler(VOCABULARY, torch.device("cpu"))
         self._ended: float | None = None
 
     def run(self, batch: Sequence[Rows]) -> Sequence[TableDraws]:

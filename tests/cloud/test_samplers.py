@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from cloud_verifier.backends import Rows, chain
+from cloud_verifier.backends.samplers import penalties
 from cloud_verifier.backends.samplers.batched import BatchedSampler, exponential_noise
 from cloud_verifier.backends.samplers.reference import LogitDraws
 from cloud_verifier.backends.samplers.table import split
@@ -17,7 +18,7 @@ from sqs_core.verify import residual
 
 
 def batched(logits, batch, sampler=None):
-    sampler = sampler or BatchedSampler(logits.shape[1], len(batch), DEVICE)
+    sampler = sampler or BatchedSampler(logits.shape[1], DEVICE)
     return split(sampler(torch.tensor(logits, device=DEVICE), batch), batch)
 
 
@@ -76,8 +77,9 @@ def by_definition(logits, rows, row):
 
 
 @pytest.mark.parametrize(("size", "wanted"), [(1001, 10_000), (40_003, 1_000)])
-def test_seeded_draws_agree_over_every_setting(size, wanted):
-    rng, sampler = np.random.default_rng(size), BatchedSampler(size, 6, DEVICE)
+def test_seeded_draws_agree_over_every_setting(size, wanted, monkeypatch):
+    monkeypatch.setattr(penalties, "_MAX_SLOTS", 4)
+    rng, sampler = np.random.default_rng(size), BatchedSampler(size, DEVICE)
     requests, count, gaps = [], 0, []
     while count < wanted:
         # Requests last several passes and outnumber the sampler's slots, so counts are both updated and rebuilt.
@@ -98,6 +100,24 @@ def test_seeded_draws_agree_over_every_setting(size, wanted):
             count += rows.scored
             rows.text.extend(rng.integers(20, size=2).tolist())
     assert len(gaps) <= 2 and all(gap < 1e-5 for gap in gaps)
+
+
+def test_penalised_requests_that_take_turns_are_each_counted_once_and_ended_ones_make_room():
+    class Text(list):
+        def __getitem__(self, span):
+            read.extend(tokens := super().__getitem__(span))
+            return tokens
+
+    def one_pass(text):
+        tables.update([Rows(None, text, 29, [1], chain(1), [0], Sampling(frequency_penalty=1), 10)])
+
+    read, tables, texts = [], penalties.Penalties(8, DEVICE), [Text([1] * 30) for _ in range(40)]
+    for text in texts * 3:
+        one_pass(text)
+    assert len(read) == 40 * 30
+    for _ in range(600):
+        one_pass([1] * 30)
+    assert tables.tables.shape[1] <= 256
 
 
 def key_whose_first_hash_is(z):

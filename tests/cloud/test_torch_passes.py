@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from cloud_verifier.backends import Rows, chain
 from cloud_verifier.backends.samplers.batched import sample
-from cloud_verifier.backends.torch import TorchBackend, startup
+from cloud_verifier.backends.torch import TorchBackend, graphs, startup
 from cloud_verifier.backends.torch.attention import attend
 from cloud_verifier.backends.torch.pool import PAGE
 from parts import tiny
@@ -234,20 +234,20 @@ def test_operators_do_not_grow_with_the_requests_and_the_host_reads_once(load, f
 @torch.inference_mode()
 def test_a_pass_traces_whole_and_its_inputs_stay_where_they_are(load, family):
     backend, _ = load(family)
-    graphs, places, passes = [], set(), busy_passes(backend, 4)
+    traces, places, passes = [], set(), busy_passes(backend, 4)
 
     def whole(shape, inputs, *settings):
         return sample(backend.runner.forward(shape, inputs), *settings)
 
     torch.compiler.reset()
-    traced = torch.compile(whole, fullgraph=True, dynamic=False, backend=lambda graph, _: graphs.append(graph) or graph)
+    traced = torch.compile(whole, fullgraph=True, dynamic=False, backend=lambda graph, _: traces.append(graph) or graph)
     for _ in range(3):
         shape, inputs = backend.runner.prepare(batch := next(passes))
         settings = backend.sampler.prepare(batch, shape.scored)
         torch.testing.assert_close(traced(shape, inputs, *settings), whole(shape, inputs, *settings))
         tensors = [*inputs.values(), *settings[0].values(), *(layer[2] for layer in backend.runner.pool.layers)]
         places.add((shape, *((tensor.data_ptr(), tensor.shape) for tensor in tensors)))
-    assert len(graphs) == len(places) == 1
+    assert len(traces) == len(places) == 1
 
 
 def frozen(step):
@@ -255,7 +255,8 @@ def frozen(step):
     return make_fx(step, _error_on_data_dependent_ops=True)()
 
 
-def test_recorded_passes_replay_rightly_on_other_requests(load):
+def test_recorded_passes_replay_rightly_on_other_requests(load, monkeypatch):
+    monkeypatch.setattr(graphs, "SIGHTINGS", 1)
     backend, model = load("gemma2")
     recorded, calls = [], []
     with torch.inference_mode():
@@ -277,6 +278,28 @@ def test_graphs_that_fail_the_check_are_logged_and_the_passes_go_on(load, record
         ("CUDA graphs are off", True)
     ]
     converse(backend, model, [5], passes=3)
+
+
+def test_only_shapes_that_recur_are_recorded_and_the_latest_stay(monkeypatch):
+    monkeypatch.setattr(graphs, "_MAX_GRAPHS", 2)
+    monkeypatch.setattr(graphs, "SIGHTINGS", 2)
+    ran = []
+
+    def recorder(step):
+        if ran[-1] == "x":
+            raise torch.OutOfMemoryError
+        return lambda name=ran[-1]: ran.append(name.upper())
+
+    made = graphs.Graphs(recorder)
+    for shape in "aaabbbxxxaccab":
+        made.run(shape, lambda shape=shape: ran.append(shape))
+    assert "".join(ran) == "aaAbbBxxxAccAb"
+
+
+def test_a_model_on_several_devices_has_its_rows_picked_afterwards(load):
+    backend, model = load("llama")
+    backend.runner._spread = True
+    converse(backend, model, [2, 90], passes=2)
 
 
 def test_the_gpus_kernel_is_called_with_shapes_that_it_takes():

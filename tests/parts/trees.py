@@ -32,7 +32,7 @@ def all_logits(draws, row):
 class BatchedTableBackend(TableBackend):
     def __init__(self, table, vocabulary):
         super().__init__(table, vocabulary)
-        self.sampler = BatchedSampler(vocabulary.size, self.max_requests, DEVICE)
+        self.sampler = BatchedSampler(vocabulary.size, DEVICE)
 
     def run(self, batch):
         logits = [row for rows in batch for row in self.logits(rows)] or [np.zeros(self.info.vocabulary.size)]

@@ -20,15 +20,15 @@ from sqs_core.wire.messages import MAX_ROUND
 _VALUES = attrgetter(
     "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"
 )
+BYTES_PER_LOGIT = 50  # About the peak of `sample`.
 _GREEDY = Sampling(temperature=0)  # For rows of padding.
 
 
 class BatchedSampler:
-    """A step that no row asks for, such as a sort for top-p, is left out of the whole pass."""
+    """A step that no row asks for, such as penalties, is left out of the whole pass."""
 
-    def __init__(self, vocabulary: int, max_requests: int, device: torch.device) -> None:
+    def __init__(self, vocabulary: int, device: torch.device) -> None:
         self._vocabulary = vocabulary
-        self._max_requests = max_requests
         self._device = device
         self._staging = Staging(device)
         self._penalties: Penalties | None = None  # Its tables are large, so they wait for a request that needs them.
@@ -56,11 +56,14 @@ class BatchedSampler:
             arrays["mask"] = _mask(batch, count, self._vocabulary)
         tables: Tensors = {}
         if any(each.uses_history or each.logit_bias for each in settings):
-            self._penalties = self._penalties or Penalties(self._max_requests, self._vocabulary, self._device)
+            self._penalties = self._penalties or Penalties(self._vocabulary, self._device)
             arrays["slots"] = np.array([*self._penalties.update(batch), 0], np.int64).repeat(sizes)
             arrays["guesses"] = _guesses(batch, count)
             tables["penalties"] = self._penalties.tables
-        ranked = max([self._ranks_needed(each) for each in settings])
+        ranks = [self._ranks_needed(each) for each in settings]
+        if ranked := max(ranks):
+            truncated = np.flatnonzero(np.repeat(ranks, sizes))
+            arrays["truncated"] = np.resize(truncated, 1 << (len(truncated) - 1).bit_length())  # Some rows twice.
         top = min(max([rows.top for rows in batch], default=0), self._vocabulary)
         return self._staging.upload(arrays) | tables, ranked, top
 
@@ -85,7 +88,8 @@ def sample(logits: Tensor, inputs: Tensors, ranked: int, top: int) -> Tensor:
     scaled = (logits - peak).div_(temperature.clamp(min=1e-30))
     weights = scaled.exp()
     if ranked:
-        weights = _truncated(weights, scaled, ranked, top_k, top_p)
+        some = inputs["truncated"]
+        weights.index_copy_(0, some, _truncated(scaled[some], ranked, top_k[some], top_p[some]))
     weights.masked_fill_(weights < min_p, 0)  # The largest weight is 1.
 
     probability = torch.zeros_like(peak)
@@ -121,11 +125,11 @@ def _penalised(logits: Tensor, inputs: Tensors, repetition: Tensor, presence: Te
     return logits - presence * written.clamp(max=1) - frequency * written
 
 
-def _truncated(weights: Tensor, scaled: Tensor, ranked: int, top_k: Tensor, top_p: Tensor) -> Tensor:
-    """Apply top-k and then top-p to `weights`, which are exp(`scaled`). Both keep every tie with their last token."""
+def _truncated(scaled: Tensor, ranked: int, top_k: Tensor, top_p: Tensor) -> Tensor:
+    """The weights exp(`scaled`) after top-k and then top-p. Both keep every tie with their last token."""
     order = scaled.topk(ranked).values
     kth = order.gather(1, (top_k.long() - 1).clamp(0, ranked - 1))
-    weights = weights.masked_fill((scaled < kth) & (top_k > 0) & (top_k <= ranked), 0)
+    weights = scaled.exp().masked_fill_((scaled < kth) & (top_k > 0) & (top_k <= ranked), 0)
     last = (order.exp().cumsum(1) < top_p * weights.sum(1, keepdim=True)).sum(1, keepdim=True)
     return weights.masked_fill_((scaled < order.gather(1, last.clamp(max=ranked - 1))) & (top_p < 1), 0)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import count
 
 import numpy as np
 import torch
@@ -10,6 +11,8 @@ from torch import Tensor
 from cloud_verifier.backends import Rows
 
 _IN_PROMPT = 0.5  # So a count above 0 means seen, and its whole part means written.
+_STALE = 128  # A request that has sat out this many passes is taken to have ended.
+_MAX_SLOTS = 512  # Beyond this, requests take each other's slots, unless one pass needs more.
 
 
 @dataclass
@@ -17,18 +20,20 @@ class _Tenant:
     slot: int
     text: Sequence[int]  # Held so that no other list can take its id.
     counted: int
+    last_pass: int = 0
 
 
 class Penalties:
-    """Slot 0 is all zeros, for rows that have no bias and no penalty. The others go to the latest requests."""
+    """Slot 0 is all zeros, for rows that have no bias and no penalty. The others grow with the requests."""
 
-    def __init__(self, slots: int, vocabulary: int, device: torch.device) -> None:
-        self.tables: Tensor = torch.zeros(2, 1 + slots, vocabulary, device=device)  # Biases, and counts.
-        self._slots = slots
+    def __init__(self, vocabulary: int, device: torch.device) -> None:
+        self.tables: Tensor = torch.zeros(2, 2, vocabulary, device=device)  # Biases, and counts.
+        self._passes = 0
         self._tenants: dict[int, _Tenant] = {}  # By the id of a request's text, the longest unused first.
 
     def update(self, batch: Sequence[Rows]) -> list[int]:
         """Count each request's text up to its root, and return its slot."""
+        self._passes += 1
         slots = []
         cleared = []
         cells: list[tuple[int, int, Sequence[int], Sequence[float]]] = []  # Table, slot, ids, and what to add to each.
@@ -48,16 +53,21 @@ class Penalties:
             written = rows.text[tenant.counted : rows.root + 1]
             tenant.counted += len(written)
             cells.append((1, tenant.slot, written, [1] * len(written)))
+            tenant.last_pass = self._passes
             slots.append(tenant.slot)
         self._apply(cleared, cells)
         self._tenants |= tenants
         return slots
 
     def _vacate(self, in_use: dict[int, _Tenant]) -> int:
-        if len(self._tenants) + len(in_use) == self._slots:
-            return self._tenants.pop(next(iter(self._tenants))).slot
         taken = {tenant.slot for tenant in (*self._tenants.values(), *in_use.values())}
-        return next(slot for slot in range(1, self._slots + 1) if slot not in taken)
+        slots = self.tables.shape[1]
+        if len(taken) == slots - 1:
+            oldest = next(iter(self._tenants.values()), None)
+            if oldest and (slots >= _MAX_SLOTS or self._passes - oldest.last_pass > _STALE):
+                return self._tenants.pop(id(oldest.text)).slot
+            self.tables = torch.nn.functional.pad(self.tables, (0, 0, 0, slots))
+        return next(slot for slot in count(1) if slot not in taken)
 
     def _apply(self, cleared: list[int], cells: list[tuple[int, int, Sequence[int], Sequence[float]]]) -> None:
         _, slots, vocabulary = self.tables.shape

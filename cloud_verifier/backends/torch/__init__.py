@@ -9,25 +9,27 @@ import torch
 
 from cloud_verifier.backends import Backend, Rows, identity
 from cloud_verifier.backends.memory import free_memory
-from cloud_verifier.backends.samplers.batched import BatchedSampler
+from cloud_verifier.backends.samplers.batched import BYTES_PER_LOGIT, BatchedSampler
 from cloud_verifier.backends.samplers.table import TableDraws, split
 from cloud_verifier.backends.staging import bucket
 from cloud_verifier.backends.torch import loading, startup
-from cloud_verifier.backends.torch.graphs import cuda_recorder
+from cloud_verifier.backends.torch.graphs import SIGHTINGS, cuda_recorder
 from cloud_verifier.backends.torch.paged import PagedRunner
 from cloud_verifier.backends.torch.single import SingleRunner
 from export import checkpoint
 from export.tokenizer import read_tokenizer
 from sqs_core.errors import InputError
 from sqs_core.wire.info import Info
+from sqs_core.wire.messages import MAX_ROUND
 
 _log = logging.getLogger(__name__)
 
 _UNSTATED_CONTEXT = 4096
+_MAX_ROWS = 1024
 
 
 class TorchBackend(Backend):
-    max_rows = 1024
+    max_rows = _MAX_ROWS
 
     def __init__(
         self,
@@ -71,7 +73,8 @@ class TorchBackend(Backend):
         if isinstance(runner, SingleRunner) and runner.stepwise:
             self.chunk = 64  # The state after each of its tokens is held until the pass ends.
         self.max_requests = (max_batch or (32 if place.type == "cpu" else 128)) if self._paged else 1
-        self.sampler = BatchedSampler(vocabulary.size, self.max_requests, self.model.device)
+        self.warm_up = SIGHTINGS if self._graphed else 0
+        self.sampler = BatchedSampler(vocabulary.size, self.model.device)
 
     @torch.inference_mode()
     def reserve(self, cap: int = 0) -> int:
@@ -79,6 +82,8 @@ class TorchBackend(Backend):
         # The layers, and so the caches, are spread about evenly: the fullest GPU runs out first.
         free = [torch.cuda.mem_get_info(gpu)[0] for gpu in self._gpus] or [free_memory()]
         size = cap or min(free) * len(free) // 2
+        sampled = (min(free) - size // len(free)) // (2 * BYTES_PER_LOGIT * self.info.vocabulary.size)
+        self.max_rows = min(_MAX_ROWS, max(sampled, self.chunk + MAX_ROUND + 1))  # Sampling gets half of what is left.
         if self._paged:
             try:
                 self.runner.allocate(size, cuda_recorder(self.model.device) if self._graphed else None)

@@ -1,6 +1,7 @@
 """Replays each shape of pass as a CUDA graph, so that its thousands of kernels cost one launch."""
 
 import logging
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
 
 import torch
@@ -10,26 +11,35 @@ _log = logging.getLogger(__name__)
 Step = Callable[[], object]  # It reads and writes only tensors that stay where they are.
 Recorder = Callable[[Step], Step]
 
-_MAX_GRAPHS = 256  # Each takes a few MB of the GPU. Any further shape runs eagerly.
+_MAX_GRAPHS = 256  # Each takes a few MB of the GPU.
+SIGHTINGS = 3  # A recording takes about as long as this many eager passes, so a rarer shape is not worth one.
 
 
 class Graphs:
-    """A shape is recorded when it first occurs. With no recorder, or once that has failed, every step runs eagerly."""
+    """A shape is recorded once it recurs. With no recorder, or once that has failed, every step runs eagerly."""
 
     def __init__(self, recorder: Recorder | None) -> None:
         self.recorder = recorder
-        self._replays: dict[Hashable, Step] = {}
+        self._replays: OrderedDict[Hashable, Step] = OrderedDict()  # The longest unused first.
+        self._seen = Counter[Hashable]()
 
     def run(self, shape: Hashable, step: Step) -> None:
         if replay := self._replays.get(shape):
+            self._replays.move_to_end(shape)
             replay()
             return
         step()
-        if self.recorder and len(self._replays) < _MAX_GRAPHS:
+        self._seen[shape] += 1
+        if self.recorder and self._seen[shape] >= SIGHTINGS:
+            del self._seen[shape]
             try:
                 self._replays[shape] = self.recorder(step)
+            except torch.OutOfMemoryError:
+                _log.warning("no memory to record a CUDA graph")
             except Exception as error:  # A model may read a tensor on the host, as some that route to experts do.
                 self.turn_off(f"recording failed: {error}")
+            if len(self._replays) > _MAX_GRAPHS:
+                self._replays.popitem(last=False)
 
     def turn_off(self, cause: str) -> None:
         _log.warning("CUDA graphs are off", extra={"fields": {"cause": cause}})

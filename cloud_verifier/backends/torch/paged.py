@@ -26,6 +26,7 @@ class PagedRunner:
         """Raises NotImplementedError for a model whose attention is more than a softmax over a window."""
         AttentionInterface.register(_NAME, _attend)
         self._model = model
+        self._spread = len({weight.device for weight in model.parameters()}) > 1
         layers, logits = self._survey(context)
         self.pool = Pool(layers, chunk)
         self.graphs = Graphs(None)
@@ -61,6 +62,8 @@ class PagedRunner:
 
     def forward(self, shape: Shape, inputs: Tensors) -> Tensor:
         attention = PagedAttention(shape, inputs, self.pool.kinds, self.pool.layers)
+        if self._spread:  # The model would index its last GPU's rows with a tensor on its first.
+            return self._call(inputs["tokens"], attention.positions, 0, attention)[inputs["wanted"]]
         return self._call(inputs["tokens"], attention.positions, inputs["wanted"], attention)
 
     def keep(self, rows: Rows, path: Sequence[int]) -> None:

@@ -104,8 +104,9 @@ class Pool:
 
     def release(self, cache: BlockTable) -> None:
         """Pages are cleared, since a mask does not hide a NaN that another request left there."""
-        self.apply_moves()
         pages = np.concatenate([table.ravel() for table in cache.pages])
+        own = set(pages.tolist())
+        self._moves = [move for move in self._moves if move[0] // PAGE not in own]
         for device, memory in self._memory.items():
             memory.index_fill_(1, torch.from_numpy(pages).to(device), 0)
         self._free += pages[::-1].tolist()
@@ -127,10 +128,12 @@ class Pool:
     def apply_moves(self) -> None:
         if self._moves:
             moves = torch.from_numpy(np.array(self._moves))
+            copies = []
             for device, memory in self._memory.items():
                 sources, targets = moves.to(device, non_blocking=True).unbind(1)
-                entries = memory.flatten(1, 2)
-                entries.index_copy_(1, targets, entries.index_select(1, sources))
+                copies.append((entries := memory.flatten(1, 2), targets, entries.index_select(1, sources)))
+            for entries, targets, moved in copies:  # Memory cannot run out here, and a move made twice would be wrong.
+                entries.index_copy_(1, targets, moved)
             self._moves = []
 
 

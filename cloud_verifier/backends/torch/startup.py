@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from cloud_verifier.backends import Rows, chain
-from cloud_verifier.backends.torch.graphs import Recorder
+from cloud_verifier.backends.torch.graphs import SIGHTINGS, Recorder
 from cloud_verifier.backends.torch.paged import PagedRunner
 from cloud_verifier.backends.torch.single import SingleRunner
 from sqs_core.errors import ModelError
@@ -56,7 +56,8 @@ def graphs_work(runner: PagedRunner, recorder: Recorder, dtype: torch.dtype) -> 
     """Whether graphs recorded on one text give the eager pass's logits on another. If not, the log says why."""
     expected = _trial(runner, _TEXT)
     runner.allocate(runner.cache_bytes(len(_TEXT)), recorder)
-    _trial(runner, _OTHER_TEXT)
+    for _ in range(SIGHTINGS):
+        _trial(runner, _OTHER_TEXT)
     if not _agree(_trial(runner, _TEXT), expected, dtype):
         runner.graphs.turn_off("a replay gave other logits than the eager pass")
     return runner.graphs.recorder is not None

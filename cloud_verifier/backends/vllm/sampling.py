@@ -14,7 +14,7 @@ from cloud_verifier.backends.vllm.messages import OUT_OF_MEMORY, Pass, encode_re
 
 _log = logging.getLogger(__name__)
 
-# vLLM gives nearly all spare memory to its KV cache, and a row takes some 50 bytes for each token of the vocabulary.
+# vLLM gives nearly all spare memory to its KV cache, and each logit takes the sampler's `BYTES_PER_LOGIT`.
 MAX_SAMPLED_ROWS = 256
 
 
@@ -25,7 +25,7 @@ class PassSampler:
 
     def reply(self, work: Pass, logits: Callable[[slice], Tensor]) -> bytes:
         """`logits` computes those of some of the pass's scored rows. It is called once for each of `groups`."""
-        self._sampler = self._sampler or BatchedSampler(work.vocabulary, MAX_SAMPLED_ROWS, self._device)
+        self._sampler = self._sampler or BatchedSampler(work.vocabulary, self._device)
         tables = []
         fits = True
         for group, span in groups(work.batch):
