@@ -16,7 +16,7 @@ from sqs_core.verify import Draws
 from sqs_core.wire.info import Info
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Rows:
     """One request's share of a pass: a chain of prefill, and then a tree of scored rows. Either may be empty.
 

@@ -68,14 +68,19 @@ class HintTree:
 
     def commit(self, tokens: Sequence[int]) -> None:
         """Every hint at a committed position is scored, whether or not a pass ran it."""
+        tree = self._children
         node = self._committed[-1]
+        hits = self._hits
+        claims = self._claims
         for token in tokens:
-            if children := self._children.get(node):
-                self._hits = self._hits * _DECAY + (token in children)
-                self._claims *= _DECAY
+            if children := tree.get(node):
+                hits = hits * _DECAY + (token in children)
+                claims *= _DECAY
                 for child in children.values():
-                    self._claims += child[0]
+                    claims += child[0]
             self._committed.append(node := hash((node, token)))
+        self._hits = hits
+        self._claims = claims
         self._length += len(tokens)
 
     def offer(self, limit: int, branching: bool) -> Offer:

@@ -1,67 +1,98 @@
-"""A real verifier on real sockets, with the model and its sampling replaced by a pause."""
+"""The real verifier round a pause, once by itself and once as a server."""
 
 import asyncio
-import os
 import sys
+import time
 from collections import defaultdict
+from collections.abc import Iterator
 from itertools import product
 
 import click
 import numpy as np
+import torch
 
+from cloud_verifier.engine.batcher import Batcher, run_pass
+from cloud_verifier.engine.caches import Caches
+from cloud_verifier.engine.costs import PassCosts
+from cloud_verifier.engine.request import Request
 from cloud_verifier.serving.limits import Limits
 from cloud_verifier.serving.server import Verifier
-from sqs_bench import machine
-from sqs_bench.overhead.backends import PASS_S, Paused, TorchHost, VllmHost
+from sqs_bench.overhead.backends import Paused, TorchHost, VllmHost
+from sqs_bench.overhead.edges import DEPTH
 from sqs_bench.report import markdown
+from sqs_bench.simulation.crowd import Edge, opening
 from sqs_core.errors import ModelError
 from sqs_core.terminal import Command
 from sqs_core.web.listening import listening
+from sqs_core.wire import messages as m
 
 _BACKENDS = {"torch": TorchHost, "vllm": VllmHost}
-_LOADS = (1, 16), (64, 4)  # Streams, and the hints that a pass runs for each.
-_WARM_UP = 10  # Passes.
+_LOADS = (1, 16), (64, 0), (64, 4)  # Streams, and the hints that a pass runs for each.
+_PASS_S = 0.025
+_WARM_UP = 5  # Passes.
 
 
 @click.command(cls=Command)
-@click.option("--text", type=click.IntRange(2, 20_000), default=4096, help="Tokens. Ten times as many are run too.")
-@click.option("--passes", type=click.IntRange(1, 500), default=60, help="In each run.")
+@click.option("--text", type=click.IntRange(2, 10_000), default=4096, help="Tokens. Ten times as many are run too.")
+@click.option("--passes", type=click.IntRange(1, 500), default=40, help="In each run.")
 @click.option("--repeats", type=click.IntRange(min=1), default=5)
 def main(text: int, passes: int, repeats: int) -> None:
-    """Print the median time from the end of one pass's sampling to the start of the next pass's model."""
-    cores = machine.cores()
-    machine.pin(os.getpid(), cores[-1:])
-    gaps = defaultdict[tuple[str, tuple[int, int], int], list[float]](list)
-    for _, name, load, length in product(range(repeats), _BACKENDS, _LOADS, (text, 10 * text)):
-        gaps[name, load, length] += asyncio.run(_measure(_BACKENDS[name](*load), load[0], length, passes, cores[0]))
+    """Print the median ms from the end of one pass's sampling to the start of the next pass's model."""
+    torch.set_num_threads(1)
+    gaps = defaultdict[tuple[str, tuple[int, int], str], list[float]](list)
+    for _, name, load in product(range(repeats), _BACKENDS, _LOADS):
+        short, long, served = (_BACKENDS[name](*load, pause_s) for pause_s in (0, 0, _PASS_S))
+        for _ in zip(_engine(short, text, passes), _engine(long, 10 * text, passes), strict=False):
+            pass  # They take turns, so a change in the machine's speed meets both.
+        asyncio.run(_serve(served, text, passes))
+        for way, backend in {"short": short, "long": long, "served": served}.items():
+            gaps[name, load, way] += backend.gaps[_WARM_UP : _WARM_UP + passes]
     table = []
     for name, load in product(_BACKENDS, _LOADS):
-        short, long = (1000 * np.median(gaps[name, load, length]) for length in (text, 10 * text))
-        row = {"backend": name, "streams": str(load[0]), "hints each": str(load[1])}
-        table.append(
-            row | {f"ms at {text}": f"{short:.2f}", f"at {10 * text}": f"{long:.2f}", "×": f"{long / short:.2f}"}
-        )
+        ms = {way: 1000 * np.median(gaps[name, load, way]) for way in ("short", "long", "served")}
+        row = {"backend": name, "streams": str(load[0]), "hints each": str(load[1]), "engine, ms": f"{ms['short']:.2f}"}
+        row["× at ten times the text"] = f"{ms['long'] / ms['short']:.2f}"
+        table.append(row | {"served, ms": f"{ms['served']:.2f}"})
     click.echo(markdown(table))
 
 
-async def _measure(backend: Paused, streams: int, length: int, passes: int, core: int) -> list[float]:
+def _engine(backend: Paused, length: int, passes: int) -> Iterator[None]:
+    """Passes back to back, with no socket and no other thread. It yields after each that is timed."""
+    batcher = Batcher(backend, PassCosts({1: 1, 2: 1}), Caches(backend, backend.reserve(), 0, backend.release))
+    edges = {}
+    for number in range(backend.streams):
+        batcher.add(request := Request(opening(number, length), backend.info, m.Mode.STREAM))
+        edges[request] = Edge(request.opening, DEPTH, None)
+    while len(backend.gaps) < _WARM_UP + passes:
+        started = time.perf_counter()
+        if backend.gaps:
+            yield
+        for request, edge in edges.items():  # A server takes hints in while the model runs.
+            if request.unsent and isinstance(message := request.unsent.pop(), m.Tokens):
+                edge.hear(message.tokens)
+            while hints := edge.hints():
+                request.take(hints, 0)
+        backend.leave_out(time.perf_counter() - started)
+        batch = batcher.next_batch(0)
+        batcher.commit(batch, run_pass(backend, batch), 1, 0)
+
+
+async def _serve(backend: Paused, length: int, passes: int) -> None:
     verifier = Verifier(Limits())
     async with listening(verifier.app, "127.0.0.1", 0) as url:
         await verifier.load(lambda: backend)
-        arguments = "-m", "sqs_bench.overhead.edges", url, str(streams), str(length)
+        arguments = "-m", "sqs_bench.overhead.edges", url, str(backend.streams), str(length)
         edges = await asyncio.create_subprocess_exec(sys.executable, *arguments)
-        machine.pin(edges.pid, [core])
         try:
             while len(backend.gaps) < _WARM_UP + passes:
                 if edges.returncode is not None:
                     raise ModelError("the edges stopped before the passes were timed")
-                await asyncio.sleep(10 * PASS_S)
+                await asyncio.sleep(10 * _PASS_S)
         finally:
             if edges.returncode is None:
                 edges.kill()
             await edges.wait()
             await verifier.stop()
-    return backend.gaps[_WARM_UP : _WARM_UP + passes]
 
 
 if __name__ == "__main__":

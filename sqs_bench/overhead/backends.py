@@ -16,7 +16,6 @@ from cloud_verifier.backends.vllm import messages
 from sqs_bench.simulation.crowd import VOCABULARY, KeyedBackend
 from sqs_core.wire.messages import MAX_TEXT
 
-PASS_S = 0.025
 _TOKENS = 2**23  # In all caches together.
 _BLOCK = 16  # Tokens, as in vLLM on a GPU.
 
@@ -27,34 +26,41 @@ class Paused(KeyedBackend):
     chunk = 2**17
     max_rows = 2**18
 
-    def __init__(self, streams: int, hints: int) -> None:
+    def __init__(self, streams: int, hints: int, pause_s: float) -> None:
         super().__init__()
+        self.streams = streams
         self.gaps: list[float] = []  # Only between passes that have every stream and every hint.
-        self._streams = streams
         self._full = streams * (1 + hints)
+        self._pause_s = pause_s
         self._sampler = BatchedSampler(VOCABULARY, torch.device("cpu"))
         self._ended: float | None = None
 
     def run(self, batch: Sequence[Rows]) -> Sequence[TableDraws]:
         return split(self.pause(batch), batch)
 
+    def leave_out(self, seconds: float) -> None:
+        """They were spent in this gap, but not by the verifier."""
+        if self._ended is not None:
+            self._ended += seconds
+
     def pause(self, batch: Sequence[Rows]) -> Table:
         started = time.perf_counter()
-        decoding = len(batch) == self._streams and all(rows.start == rows.root > 0 for rows in batch)
+        decoding = len(batch) == self.streams and all(rows.start == rows.root > 0 for rows in batch)
         full = decoding and sum(rows.scored for rows in batch) == self._full
         if full and self._ended is not None:
             self.gaps.append(started - self._ended)
         if decoding:  # Every prompt is read. Rows are free, so this limit sets the number of hints.
             self.max_rows = self._full
         table = self.draw(batch)
-        time.sleep(max(0, started + PASS_S - time.perf_counter()))
+        if (left := started + self._pause_s - time.perf_counter()) > 0:
+            time.sleep(left)
         self._ended = time.perf_counter() if full else None
         return table
 
 
 class TorchHost(Paused):
-    def __init__(self, streams: int, hints: int) -> None:
-        super().__init__(streams, hints)
+    def __init__(self, streams: int, hints: int, pause_s: float) -> None:
+        super().__init__(streams, hints, pause_s)
         sizes = {"hidden_size": 2, "num_attention_heads": 1, "num_hidden_layers": 1, "vocab_size": 3}
         model = AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", intermediate_size=2, **sizes))
         self._runner = PagedRunner(model, MAX_TEXT, self.chunk, 1)
@@ -79,8 +85,8 @@ class TorchHost(Paused):
 class VllmHost(Paused):
     """Both ends of the messages to vLLM's workers, without the pipes between them."""
 
-    def __init__(self, streams: int, hints: int) -> None:
-        super().__init__(streams, hints)
+    def __init__(self, streams: int, hints: int, pause_s: float) -> None:
+        super().__init__(streams, hints, pause_s)
         self._encoder = messages.Encoder(VOCABULARY, _TOKENS // _BLOCK, _BLOCK)
         self._decoder = messages.Decoder()
         self._opened = 0

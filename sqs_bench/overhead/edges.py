@@ -9,12 +9,12 @@ from sqs_bench.simulation.crowd import VOCABULARY, Edge, opening
 from sqs_core.wire import messages as m
 from sqs_core.wire.codec import Codec
 
-_DEPTH = 40  # A pass is planned before the edge hears of the last, so the hints must cover two.
+DEPTH = 40  # A pass is planned before the edge hears of the last, so the hints must cover two.
 
 
 async def _stream(session: aiohttp.ClientSession, url: str, opened: m.Open) -> None:
     codec = Codec(VOCABULARY)
-    edge = Edge(opened, _DEPTH, None)
+    edge = Edge(opened, DEPTH, None)
     async with session.ws_connect(f"{url}/v1/generate") as socket:
         await socket.send_bytes(codec.encode(opened))
         async for frame in socket:

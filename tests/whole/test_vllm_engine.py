@@ -167,6 +167,12 @@ def test_a_quantised_checkpoint_is_named_in_the_precision(tmp_path):
     assert "awq" in named and named.endswith(" weights, bf16")
 
 
+def test_an_option_that_changes_nothing_here_is_dropped_with_a_warning(tmp_path):
+    config = f"configure({str(checkpoint(tmp_path))!r}, '', ['--enable-lora'])"
+    done = run(BIN / "python", "-c", f"from {ENGINE[-1]} import *; print({config}.lora_config)")
+    assert succeeded(done).splitlines()[-1] == "None" and "--enable-lora has no effect" in done.err
+
+
 def test_a_model_with_recurrent_layers_is_refused(tmp_path):
     source = tiny.checkpoint(tmp_path / "target", "mamba")
     with pytest.raises(ModelError, match="only causal attention"), started(source, EAGER):

@@ -12,6 +12,7 @@ from cloud_verifier.backends.vllm.facts import Facts
 from cloud_verifier.backends.vllm.relay import Relay
 from export.checkpoint import stamp
 from sqs_core.errors import InputError, ModelError
+from sqs_core.terminal import note
 
 SERIES = "0.32"  # runners.py uses parts of vLLM that any release may change.
 
@@ -32,10 +33,13 @@ _REFUSED = (
     # The target would not be as announced.
     *("model", "revision", "tokenizer", "hf_config_path"),
     # They have their own claims on KV blocks.
-    *("speculative_config", "kv_transfer_config", "kv_offloading_size", "ec_transfer_config"),
-    # They belong to vLLM's scheduler and sampler, and would be ignored.
-    *("scheduler_cls", "max_num_queued_reqs", "max_num_queued_tokens", "enable_return_routed_experts"),
-    *("logits_processors", "logprobs_mode", "max_logprobs", "watermark_config"),
+    *("speculative_config", "kv_transfer_config", "kv_offloading_size"),
+    # They belong to vLLM's scheduler and sampler, which stay idle.
+    *("scheduler_cls", "max_num_queued_reqs", "max_num_queued_tokens"),
+    *("logits_processors", "logprobs_mode", "max_logprobs"),
+)
+_DROPPED = (  # Earlier releases took these, and the text is the same without them.
+    *("ec_transfer_config", "enable_return_routed_experts", "watermark_config"),
     # They leave a worker with the hidden states or logits of only some rows.
     *("kv_sharing_fast_prefill", "prefill_context_parallel_size", "enable_lora"),
     # The ranks would change under the verifier.
@@ -99,6 +103,10 @@ def configure(model: str, revision: str, flags: list[str]) -> Any:
     for name in (*_FIXED, *_REFUSED):
         if getattr(given, name) not in (parser.get_default(name), _FIXED.get(name)):
             refuse(f"--{name.replace('_', '-')} cannot be set under sqs-cloud (see docs/scaling.md)")
+    for name in _DROPPED:
+        if getattr(given, name) != parser.get_default(name):
+            note(f"warning: vLLM's --{name.replace('_', '-')} has no effect under sqs-cloud")
+            setattr(given, name, parser.get_default(name))
     vars(given).update(_FIXED, model=model, revision=revision or None, disable_log_stats=True)
     # The context selects the batch limits that `vllm serve` would have.
     config = AsyncEngineArgs.from_cli_args(given).create_engine_config(UsageContext.OPENAI_API_SERVER)
