@@ -12,8 +12,9 @@ TORCH ?= torch==2.13.0
 demo: $(VENV)/.base
 	$(BIN)/sqs-demo $(ARGS)
 
+# Two files at a time. Tiny models gain nothing from torch's threads, which spin against the other file's tests.
 test: $(VENV)/.dev
-	$(BIN)/pytest $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=2 --dist=loadfile $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

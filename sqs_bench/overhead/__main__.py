@@ -5,7 +5,7 @@ import sys
 import time
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import product
+from itertools import product, zip_longest
 
 import click
 import numpy as np
@@ -42,7 +42,7 @@ def main(text: int, passes: int, repeats: int) -> None:
     gaps = defaultdict[tuple[str, tuple[int, int], str], list[float]](list)
     for _, name, load in product(range(repeats), _BACKENDS, _LOADS):
         short, long, served = (_BACKENDS[name](*load, pause_s) for pause_s in (0, 0, _PASS_S))
-        for _ in zip(_engine(short, text, passes), _engine(long, 10 * text, passes), strict=False):
+        for _ in zip_longest(_engine(short, text, passes), _engine(long, 10 * text, passes)):
             pass  # They take turns, so a change in the machine's speed meets both.
         asyncio.run(_serve(served, text, passes))
         for way, backend in {"short": short, "long": long, "served": served}.items():

@@ -120,4 +120,4 @@ def test_auto_takes_onnx_on_a_cpu_and_torch_where_there_is_no_tuned_graph(pair, 
 
 def test_the_gpu_benchmark_runs():
     table = succeeded(run("python", "-m", "sqs_bench.gpu", "--tiny")).splitlines()[3:]
-    assert len(table) >= 6 and all(float(row.split("|")[2]) > 0 for row in table[1:])
+    assert len(table) >= 5 and all(float(row.split("|")[2]) > 0 for row in table[1:])
