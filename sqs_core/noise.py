@@ -89,7 +89,7 @@ def draw_from_logits(logits: Floats, temperature: float, key: int) -> int:
         return (some.astype(np.float64) - best) / temperature
 
     winner, least = _early_leader(key, logits, log_weights)
-    live = logits >= min(best + temperature * least, float(np.finfo(logits.dtype).max))
+    live = logits >= best + temperature * least
     live[winner] = True
     ids = np.flatnonzero(live)
     return int(ids[(log_weights(logits[ids]) + gumbel(key, ids)).argmax()])

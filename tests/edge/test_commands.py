@@ -156,7 +156,7 @@ def test_chat_has_history_and_ctrl_c_stops_only_the_answer(pair):
 def test_chat_drops_old_turns_but_never_the_system_prompt(edge, pair):
     prompts, backend = [], saying(pair, "yes ", context=160)
     inner = backend.run
-    backend.run = lambda batch: prompts.append(batch[0].tokens[: batch[0].prompt_length]) or inner(batch)
+    backend.run = lambda batch: prompts.append(batch[0].text[: batch[0].prompt_length]) or inner(batch)
     with serving(backend) as url:
         lines = "".join(f"question {n}\r\n\r\n" for n in range(5)).encode()
         done = edge("chat", "--cloud", url, "--system", "Be brief.", "--max-tokens=8", input=lines)
