@@ -24,7 +24,7 @@ from edge_runtime.options import Options
 from edge_runtime.pairing import Pairing
 from parts import tiny
 from parts.rollbacks import check_a_large_pass, check_random_passes, one_row
-from parts.running import PATIENCE, ROOT, fetch, refused, run, serving, succeeded, until
+from parts.running import PATIENCE, ROOT, fetch, holding, refused, run, serving, succeeded, until
 from sqs_core.sampling import Sampling
 from sqs_core.wire.codec import Codec
 
@@ -53,17 +53,6 @@ def gate(tmp_path_factory):
 def backend(pair, gate):
     with standing_in(pair, "--ranks=2", "--stages=2", f"--gate={gate}") as made:
         yield made
-
-
-@contextmanager
-def holding(gate):
-    """Passes enter the engine and stay there. Yields a function that lists their ranks."""
-    (gate / "entered").write_text("")
-    (gate / "hold").touch()
-    try:
-        yield lambda: sorted((gate / "entered").read_text().split())
-    finally:
-        (gate / "hold").unlink()
 
 
 @pytest.mark.parametrize("rank", [0, 1])
@@ -139,7 +128,7 @@ def test_seeded_text_is_another_backends_with_no_top_k_and_with_penalties(backen
 def test_every_stage_of_every_rank_has_a_pass_in_flight_at_once(backend, pair, gate):
     expected = tiny.greedy(pair.source, PROMPT, 5)
     with serving(backend) as url, Client(cloud=url) as client, ThreadPoolExecutor(4) as pool:
-        with holding(gate) as entered:
+        with holding(gate / "entered") as entered:
             options = {"scheme": "cloud", "temperature": 0, "max_tokens": 5}
             answers = [pool.submit(client.generate, PROMPT, **options) for _ in range(4)]
             until(lambda: entered() == ["0", "0", "1", "1"])
@@ -148,7 +137,7 @@ def test_every_stage_of_every_rank_has_a_pass_in_flight_at_once(backend, pair, g
 
 def test_ranks_in_lockstep_idle_for_each_other_and_share_a_step_when_they_can(pair, tmp_path):
     with standing_in(pair, "--ranks=2", "--lockstep", f"--gate={tmp_path}") as backend:
-        with ThreadPoolExecutor(3) as pool, holding(tmp_path) as entered:
+        with ThreadPoolExecutor(3) as pool, holding(tmp_path / "entered") as entered:
             answers = [pool.submit(one_row, backend, 0)]
             until(lambda: entered() == ["0", "1-idle"])
             answers += [pool.submit(one_row, backend, rank) for rank in (0, 1)]

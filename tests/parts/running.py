@@ -158,6 +158,17 @@ def cloud_process(model, *flags, name="sqs-cloud", **options):
     return process(name, model, "--port=0", "--threads=1", *flags, ready=r'ready"?,? "?url\W+(http[^\s"]+)', **options)
 
 
+@contextmanager
+def holding(log):
+    """Holds an engine's passes, by a file beside `log`. Yields a function that lists what it has logged since."""
+    log.write_text("")
+    log.with_name("hold").touch()
+    try:
+        yield lambda: sorted(log.read_text().split())
+    finally:
+        log.with_name("hold").unlink()
+
+
 class Gated:
     """Wraps a backend, to watch its passes and to hold them up."""
 

@@ -17,7 +17,7 @@ from cloud_verifier.backends.vllm import ENGINE, VllmBackend
 from edge_runtime import Client, ModelError
 from parts import tiny
 from parts.rollbacks import check_a_large_pass, check_random_passes, one_row
-from parts.running import PATIENCE, ROOT, cloud_process, refused, run, serving, succeeded, until
+from parts.running import PATIENCE, ROOT, cloud_process, holding, refused, run, serving, succeeded, until
 
 BIN = Path(os.environ.get("SQS_TEST_VLLM", ""), "bin").absolute()
 TARGET, DRAFT = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -55,17 +55,6 @@ def started(model, *options, runner="V1", gate=""):
         yield backend
     finally:
         backend.engine.close()
-
-
-@contextmanager
-def holding(gate):
-    """Yields a function that lists the steps that have run since, each as rank.stage."""
-    (gate / "ran").write_text("")
-    (gate / "hold").touch()
-    try:
-        yield lambda: sorted((gate / "ran").read_text().split())
-    finally:
-        (gate / "hold").unlink()
 
 
 @pytest.mark.parametrize(
@@ -112,7 +101,7 @@ def test_a_real_models_text_is_the_torch_backends_with_no_top_k_and_with_penalti
 def test_a_pass_runs_on_the_first_stage_while_another_is_on_the_second(tmp_path, runner):
     source = checkpoint(tmp_path)
     with started(source, "--pipeline-parallel-size=2", TRACED, GATED, runner=runner, gate=tmp_path) as backend:
-        with ThreadPoolExecutor(2) as pool, holding(tmp_path) as ran:
+        with ThreadPoolExecutor(2) as pool, holding(tmp_path / "ran") as ran:
             answers = [pool.submit(one_row, backend, token=1)]
             until(lambda: ran() == ["0.0", "0.1"])
             answers.append(pool.submit(one_row, backend, token=2))
@@ -125,7 +114,7 @@ def test_a_pass_runs_on_the_first_stage_while_another_is_on_the_second(tmp_path,
 def test_data_parallel_ranks_are_in_a_pass_at_once(tmp_path):
     source = checkpoint(tmp_path)
     with started(source, "--data-parallel-size=2", EAGER, GATED, gate=tmp_path) as backend:
-        with ThreadPoolExecutor(2) as pool, holding(tmp_path) as ran:
+        with ThreadPoolExecutor(2) as pool, holding(tmp_path / "ran") as ran:
             answers = [pool.submit(one_row, backend, rank) for rank in (0, 1)]
             until(lambda: ran() == ["0.0", "1.0"])
         assert [each.result(PATIENCE) for each in answers] == tiny.greedy(source, [1], 1) * 2
