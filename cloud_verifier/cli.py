@@ -9,8 +9,8 @@ from click.core import ParameterSource
 
 from cloud_verifier.serving.limits import Limits
 from sqs_core.errors import InputError
-from sqs_core.terminal import Command
-from sqs_core.terminal.flags import F
+from sqs_core.plumbing.terminal import Command
+from sqs_core.plumbing.terminal.flags import F
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _COUNT = {"type": click.IntRange(min=1), "metavar": "N"}
@@ -115,9 +115,9 @@ def main(
     from cloud_verifier.backends.choice import Target, load
     from cloud_verifier.serving.server import Verifier
     from cloud_verifier.serving.service import serve, tls_context
-    from sqs_core.web.access import check_exposure
-    from sqs_core.web.keys import listed_keys, read_keys
-    from sqs_core.web.logs import start_logging
+    from sqs_core.plumbing.web.access import check_exposure
+    from sqs_core.plumbing.web.keys import listed_keys, read_keys
+    from sqs_core.plumbing.web.logs import start_logging
 
     listed = listed_keys(keys)
     allowed = [*listed, *(read_keys(api_key_file) if api_key_file else [])]

@@ -9,7 +9,7 @@ from sqs_core.wire.errors import ProtocolError
 
 if TYPE_CHECKING:
     from edge_runtime.client import AsyncClient, Client
-    from sqs_core.sparsify import Sparsifier
+    from sqs_core.method.sparsify import Sparsifier
 
 __all__ = [
     "AsyncClient",
@@ -28,7 +28,11 @@ __all__ = [
 ]
 
 # Imported on first use, so that `sqs-edge --help` loads neither numpy nor aiohttp.
-_MODULES = {"AsyncClient": "edge_runtime.client", "Client": "edge_runtime.client", "Sparsifier": "sqs_core.sparsify"}
+_MODULES = {
+    "AsyncClient": "edge_runtime.client",
+    "Client": "edge_runtime.client",
+    "Sparsifier": "sqs_core.method.sparsify",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -19,7 +19,7 @@ from edge_runtime.text.prompt import Prompt
 from edge_runtime.transport import Transport
 from edge_runtime.transport.http import TransientError
 from sqs_core.errors import InputError, ModelError, check_range
-from sqs_core.grammar import check_size
+from sqs_core.method.grammar import check_size
 from sqs_core.wire.errors import Code, ProtocolError
 from sqs_core.wire.messages import MAX_PREDICTION
 

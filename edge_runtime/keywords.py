@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
-from sqs_core.sparsify import Sparsifier
+from sqs_core.method.sparsify import Sparsifier
 
 
 class Keywords(TypedDict, total=False):

@@ -13,9 +13,9 @@ from typing import Any
 
 from edge_runtime import defaults, schemes
 from sqs_core.errors import InputError, check_range
-from sqs_core.lattice import MAX_RESOLUTION
-from sqs_core.sampling import Sampling
-from sqs_core.sparsify import Conformal, Sparsifier, TopK
+from sqs_core.method.lattice import MAX_RESOLUTION
+from sqs_core.method.sampling import Sampling
+from sqs_core.method.sparsify import Conformal, Sparsifier, TopK
 from sqs_core.wire.info import Info
 from sqs_core.wire.messages import MAX_LOGPROBS, MAX_ROUND, MAX_TEXT, MAX_VOCABULARY, Mode, Open
 

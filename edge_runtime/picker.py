@@ -21,7 +21,7 @@ from sqs_core.errors import ModelError
 from sqs_core.model import providers
 from sqs_core.model.bundle import Bundle, is_bundle
 from sqs_core.model.store import obtain
-from sqs_core.terminal import printable
+from sqs_core.plumbing.terminal import printable
 from sqs_core.wire.messages import Ready
 
 _log = logging.getLogger(__name__)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from sqs_core.terminal import Command, note, printable
+from sqs_core.plumbing.terminal import Command, note, printable
 
 
 @click.command(cls=Command, name="sqs-export")

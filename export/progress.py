@@ -7,7 +7,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from export.build import build
 from sqs_core.model.bundle import Bundle
-from sqs_core.terminal import note, printable
+from sqs_core.plumbing.terminal import note, printable
 
 
 def export(model: str, destination: Path, precision: str | None, exporter: str) -> Bundle:

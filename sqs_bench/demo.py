@@ -7,7 +7,7 @@ import click
 
 from sqs_bench import pairs
 from sqs_bench.links import PRESETS
-from sqs_core.terminal import Command, note
+from sqs_core.plumbing.terminal import Command, note
 
 _SCHEMES = {"cloud": "the cloud alone", "c-sqs": "SQS rounds", "auto": "hints from the draft and the cloud"}
 _PROMPTS = {

@@ -14,7 +14,7 @@ from cloud_verifier.backends.torch.graphs import RUNS_BEFORE_CAPTURE, cuda_recor
 from cloud_verifier.backends.torch.paged import PagedRunner
 from sqs_bench.experiments.engines import timed
 from sqs_bench.report import markdown
-from sqs_core.terminal import Command
+from sqs_core.plumbing.terminal import Command
 
 _NAMES = "hidden_size intermediate_size num_hidden_layers num_attention_heads num_key_value_heads vocab_size"
 _8B = 4096, 14336, 32, 32, 8, 128256

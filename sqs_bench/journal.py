@@ -13,7 +13,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from sqs_bench import machine
 from sqs_core.errors import InputError
-from sqs_core.terminal import note, printable
+from sqs_core.plumbing.terminal import note, printable
 
 Record = dict[str, Any]
 

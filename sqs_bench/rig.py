@@ -21,9 +21,9 @@ from sqs_bench.replay.pace import Pace
 from sqs_bench.replay.trace import WARM_UP_SCHEMA, read_trace
 from sqs_bench.verifier import running_replay, running_verifier
 from sqs_core.errors import InputError, LinkError
+from sqs_core.method.sampling import Sampling
 from sqs_core.model.store import obtain
-from sqs_core.sampling import Sampling
-from sqs_core.terminal import note
+from sqs_core.plumbing.terminal import note
 from sqs_core.wire import messages as m
 from sqs_core.wire.codec import Codec
 from sqs_core.wire.info import Info

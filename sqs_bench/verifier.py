@@ -11,7 +11,7 @@ from pathlib import Path
 from sqs_bench.machine import pin
 from sqs_bench.replay.pace import Pace
 from sqs_core.errors import ModelError
-from sqs_core.terminal import note
+from sqs_core.plumbing.terminal import note
 
 
 def running_verifier(target: str, flags: Sequence[str], cores: Collection[int]) -> AbstractAsyncContextManager[str]:

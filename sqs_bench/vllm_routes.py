@@ -15,7 +15,7 @@ import numpy as np
 
 from cloud_verifier.backends import Rows, chain
 from cloud_verifier.backends.vllm import VllmBackend
-from sqs_core.sampling import Sampling
+from sqs_core.method.sampling import Sampling
 
 _CONTEXTS = 64, 1024
 _ROWS = 1, 4, 8

@@ -1,3 +1,3 @@
-"""What both ends share: the maths, the wire format and the ONNX decoder."""
+"""What both ends share. Start with `method` and `wire`."""
 
 __all__: list[str] = []  # Only edge_runtime has a public Python API.

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sqs_core.lattice import Proposal
-from sqs_core.sampling import Sampling
-from sqs_core.verify import Draws
+from sqs_core.method.lattice import Proposal
+from sqs_core.method.sampling import Sampling
+from sqs_core.method.verify import Draws
 from sqs_core.wire.info import Info
 from sqs_core.wire.messages import Open
 

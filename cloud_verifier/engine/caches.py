@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from cloud_verifier.backends import Backend
-from sqs_core.prefix import shared_prefix
+from sqs_core.model.prefix import shared_prefix
 
 _ANSWER_OPENING = 4  # Tokens that a template may end a prompt with, and leave out when it shows that turn again.
 

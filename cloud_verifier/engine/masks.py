@@ -10,7 +10,7 @@ import numpy as np
 
 from cloud_verifier.engine.hints.ranking import Children, Offer
 from sqs_core.errors import InputError
-from sqs_core.grammar import Grammars, Mask, Matcher, only_token
+from sqs_core.method.grammar import Grammars, Mask, Matcher, only_token
 from sqs_core.model.vocabulary import Vocabulary
 
 

@@ -15,9 +15,9 @@ from cloud_verifier.engine.hints.mixture import TOP, Mixture, Top
 from cloud_verifier.engine.hints.ranking import Hint, Offer, likeliest
 from cloud_verifier.engine.masks import MaskedTree, MaskJob
 from sqs_core.errors import ModelError
-from sqs_core.lattice import Proposal
-from sqs_core.noise import position_keys, text_hash
-from sqs_core.verify import Draws, follow_hints, resample_keys, verify_round
+from sqs_core.method.lattice import Proposal
+from sqs_core.method.noise import position_keys, text_hash
+from sqs_core.method.verify import Draws, follow_hints, resample_keys, verify_round
 from sqs_core.wire import messages as m
 from sqs_core.wire.codec import Codec, type_of
 from sqs_core.wire.errors import Code, ProtocolError

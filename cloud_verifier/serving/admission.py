@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from cloud_verifier.serving.conversation import Conversation
 from cloud_verifier.serving.limits import Limits
-from sqs_core.web.access import RefusedError
+from sqs_core.plumbing.web.access import RefusedError
 
 # A first Open arrives a round trip after its handshake. Without this grace, new sockets would evict each other.
 _FIRST_OPEN_GRACE_S = 2.0

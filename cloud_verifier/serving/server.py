@@ -23,9 +23,9 @@ from cloud_verifier.serving.metrics import Metrics
 from cloud_verifier.serving.scheduler import Scheduler
 from cloud_verifier.serving.throttle import Throttle
 from sqs_core.errors import InputError, ModelError
-from sqs_core.lattice import MAX_RESOLUTION, MAX_SUPPORT
-from sqs_core.web.access import RefusedError, refuse_foreign, refuse_forwarded
-from sqs_core.web.keys import Keys
+from sqs_core.method.lattice import MAX_RESOLUTION, MAX_SUPPORT
+from sqs_core.plumbing.web.access import RefusedError, refuse_foreign, refuse_forwarded
+from sqs_core.plumbing.web.keys import Keys
 from sqs_core.wire import messages as m
 from sqs_core.wire.errors import Code, ProtocolError
 from sqs_core.wire.info import Info

@@ -12,7 +12,7 @@ from pathlib import Path
 from cloud_verifier.backends import Backend
 from cloud_verifier.serving.server import Verifier
 from sqs_core.errors import InputError, ModelError
-from sqs_core.web.listening import listening, stop_signals
+from sqs_core.plumbing.web.listening import listening, stop_signals
 
 _log = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ from edge_runtime.cli.chat import chat
 from edge_runtime.cli.doctor import doctor
 from edge_runtime.cli.generate import generate
 from edge_runtime.cli.serve import serve
-from sqs_core.terminal import Group, exit_on_sigterm
+from sqs_core.plumbing.terminal import Group, exit_on_sigterm
 
 
 @click.group(cls=Group, name="sqs-edge", commands=[generate, chat, serve, doctor])

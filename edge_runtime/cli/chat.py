@@ -11,8 +11,8 @@ from edge_runtime.cli.flags import client_flags, flag, request_flags, show_draft
 from edge_runtime.cli.reasoning import ReasoningScreen
 from edge_runtime.cli.screen import summary
 from sqs_core.errors import InputError, LinkError
-from sqs_core.terminal import note
-from sqs_core.terminal.files import decode_text
+from sqs_core.plumbing.terminal import note
+from sqs_core.plumbing.terminal.files import decode_text
 from sqs_core.wire.errors import ProtocolError
 
 if TYPE_CHECKING:

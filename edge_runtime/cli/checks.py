@@ -24,13 +24,13 @@ from edge_runtime.runtime import Runtime
 from edge_runtime.schemes import CLOUD
 from edge_runtime.target import Target
 from sqs_core.errors import LinkError, ModelError, SqsError
+from sqs_core.method.sampling import Sampling, distribution
 from sqs_core.model import providers
 from sqs_core.model.bundle import Bundle
 from sqs_core.model.decoder import Decoder
 from sqs_core.model.hinting import HintDecoder, open_hint_decoder
 from sqs_core.model.store import obtain
-from sqs_core.sampling import Sampling, distribution
-from sqs_core.terminal import printable
+from sqs_core.plumbing.terminal import printable
 
 _HEAVY = {"matmuls": ("MatMul", "Gemm"), "attention": ("Attention", "Softmax")}
 _STEPS = 15

@@ -9,8 +9,8 @@ import click
 
 from edge_runtime import defaults
 from edge_runtime.schemes import SCHEMES, scheme_named
-from sqs_core.terminal import note
-from sqs_core.terminal.flags import F, together
+from sqs_core.plumbing.terminal import note
+from sqs_core.plumbing.terminal.flags import F, together
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _DRAFT = ("draft", "provider", "threads", "context", "draft_cache_mb")
@@ -88,7 +88,7 @@ def take_client_settings(flags: dict[str, Any]) -> dict[str, Any]:
     if "scheme" in flags:
         _note_unread(flags["scheme"], flags["fallback"])
     if path := flags.pop("api_key_file"):
-        from sqs_core.web.keys import read_keys
+        from sqs_core.plumbing.web.keys import read_keys
 
         flags["api_key"] = read_keys(path)[0]
     return {name: flags.pop(name) for name in (*_DRAFT, *_CLOUD)}

@@ -13,9 +13,9 @@ from edge_runtime.cli.flags import client_flags, flag, request_flags, show_draft
 from edge_runtime.cli.reasoning import ReasoningScreen
 from edge_runtime.cli.screen import summary
 from sqs_core.errors import InputError, SqsError
-from sqs_core.terminal import note
-from sqs_core.terminal.files import decode_text
-from sqs_core.terminal.stdin import has_unread_input
+from sqs_core.plumbing.terminal import note
+from sqs_core.plumbing.terminal.files import decode_text
+from sqs_core.plumbing.terminal.stdin import has_unread_input
 
 if TYPE_CHECKING:
     from edge_runtime.client import Client

@@ -4,7 +4,7 @@ import click
 
 from edge_runtime.cli.screen import Screen
 from edge_runtime.results import Piece
-from sqs_core.terminal import printable
+from sqs_core.plumbing.terminal import printable
 
 
 class ReasoningScreen(Screen):

@@ -10,7 +10,7 @@ import click
 
 from edge_runtime.results import Piece, Result
 from edge_runtime.schemes import scheme_named
-from sqs_core.terminal import note, printable
+from sqs_core.plumbing.terminal import note, printable
 
 _PICKER_LOG = logging.getLogger("edge_runtime.picker")
 

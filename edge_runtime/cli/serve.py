@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from edge_runtime.cli.flags import FILE, client_flags, flag, request_flags, take_client_settings
-from sqs_core.terminal import note
+from sqs_core.plumbing.terminal import note
 
 
 class _Key(click.types.StringParamType):
@@ -38,10 +38,10 @@ def serve(host: str, port: int, no_auth: bool, log_json: bool, **flags: Any) -> 
 
     from edge_runtime.endpoint.server import Endpoint
     from edge_runtime.runtime import Runtime
-    from sqs_core.web.access import check_exposure
-    from sqs_core.web.keys import Keys, clean_key, read_keys
-    from sqs_core.web.listening import listening, stop_signals
-    from sqs_core.web.logs import start_logging
+    from sqs_core.plumbing.web.access import check_exposure
+    from sqs_core.plumbing.web.keys import Keys, clean_key, read_keys
+    from sqs_core.plumbing.web.listening import listening, stop_signals
+    from sqs_core.plumbing.web.logs import start_logging
 
     keys = [clean_key(key) for key in flags.pop("serve_key") if key]
     if key_file := flags.pop("serve_key_file"):

@@ -18,7 +18,7 @@ from edge_runtime.results import Stats
 from edge_runtime.schemes import AUTO, CLOUD, Scheme
 from edge_runtime.target import Target
 from sqs_core.errors import ModelError
-from sqs_core.terminal import note
+from sqs_core.plumbing.terminal import note
 
 _PROMPTS = ("Explain how a bicycle's gears work.", "Give me three tips for a job interview.")
 _TOKENS = 32

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from edge_runtime.drafting import Connected, Event, Report
-from edge_runtime.drafting.guess import guess
-from edge_runtime.drafting.lookup import Guess, Lookup
 from edge_runtime.drafting.pace import Pace
 from edge_runtime.drafting.rest import Rest
 from edge_runtime.drafting.timing import Stopwatch, Timing
-from edge_runtime.drafting.tree import Node, Tree
+from sqs_core.drafting.guess import guess
+from sqs_core.drafting.lookup import Guess, Lookup
+from sqs_core.drafting.tree import Node, Tree
+from sqs_core.method.noise import position_key
 from sqs_core.model.shortlist import Shortlist
-from sqs_core.noise import position_key
 from sqs_core.wire import messages as m
 from sqs_core.wire.codec import Codec
 

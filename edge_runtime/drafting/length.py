@@ -3,8 +3,8 @@
 import numpy as np
 
 from edge_runtime.drafting.timing import Timing
-from sqs_core.lattice import Lattice
-from sqs_core.sampling import Floats
+from sqs_core.method.lattice import Lattice
+from sqs_core.method.sampling import Floats
 
 _FLOOR = 0.3  # The chance that a token stands when the draft itself gives it none.
 _TYPICAL = 0.78  # A token not yet drafted. It is above the mean, as one that turns out weak need not be sent.

@@ -1,9 +1,9 @@
 """The draft alone. Its text does not have the target's distribution, and is labelled so."""
 
 from edge_runtime.drafting import Event, Report
-from edge_runtime.drafting.tree import Tree
-from sqs_core.noise import draw, position_key
-from sqs_core.sampling import distribution
+from sqs_core.drafting.tree import Tree
+from sqs_core.method.noise import draw, position_key
+from sqs_core.method.sampling import distribution
 from sqs_core.wire.messages import Open
 
 

@@ -10,16 +10,16 @@ from itertools import islice
 
 from edge_runtime import defaults
 from edge_runtime.drafting import Connected, Event, Report
-from edge_runtime.drafting.guess import guess
 from edge_runtime.drafting.length import Length, claims
 from edge_runtime.drafting.timing import FRAME_OVERHEAD, Stopwatch, Timing
-from edge_runtime.drafting.tree import Node, Tree
 from edge_runtime.options import Options
-from sqs_core.lattice import Lattice, Proposal, quantise
+from sqs_core.drafting.guess import guess
+from sqs_core.drafting.tree import Node, Tree
+from sqs_core.method.lattice import Lattice, Proposal, quantise
+from sqs_core.method.noise import Purpose, round_key
+from sqs_core.method.sampling import distribution
+from sqs_core.method.sparsify import TopK, checked_select, dropped_mass
 from sqs_core.model.shortlist import shortlist
-from sqs_core.noise import Purpose, round_key
-from sqs_core.sampling import distribution
-from sqs_core.sparsify import TopK, checked_select, dropped_mass
 from sqs_core.wire import messages as m
 from sqs_core.wire.combinatorial import paper_bits, proposal_bits
 

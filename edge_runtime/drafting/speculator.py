@@ -6,15 +6,15 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 
 from edge_runtime.drafting import Connected, Drafter, Event, Output, Received, Report
-from edge_runtime.drafting.foreign import ForeignText, ForeignTree
 from edge_runtime.drafting.hints import HintDrafter
 from edge_runtime.drafting.local import LocalDrafter
-from edge_runtime.drafting.pool import TreePool
 from edge_runtime.drafting.rounds import RoundDrafter
 from edge_runtime.drafting.timing import Timing
-from edge_runtime.drafting.tree import Tree
 from edge_runtime.options import Options
-from sqs_core.grammar import Grammars
+from sqs_core.drafting.foreign import ForeignText, ForeignTree
+from sqs_core.drafting.pool import TreePool
+from sqs_core.drafting.tree import Tree
+from sqs_core.method.grammar import Grammars
 from sqs_core.wire import messages as m
 
 

@@ -12,16 +12,16 @@ from tokenizers import Tokenizer
 
 from edge_runtime import defaults
 from edge_runtime.drafting import Event, Output, Report
-from edge_runtime.drafting.foreign import ForeignText
-from edge_runtime.drafting.model import Decoders
-from edge_runtime.drafting.pool import TreePool
 from edge_runtime.drafting.rest import NOT_READY
 from edge_runtime.drafting.speculator import Speculator
 from edge_runtime.drafting.timing import Timing
-from edge_runtime.drafting.translation import Translation
 from edge_runtime.options import Options
 from edge_runtime.session import Session
 from edge_runtime.target import Target
+from sqs_core.drafting.foreign import ForeignText
+from sqs_core.drafting.model import Decoders
+from sqs_core.drafting.pool import TreePool
+from sqs_core.drafting.translation import Translation
 from sqs_core.errors import check_range
 from sqs_core.model.bundle import Bundle
 from sqs_core.model.providers import choose

@@ -9,7 +9,7 @@ from aiohttp import web
 from edge_runtime.options import OptionError
 from edge_runtime.text.prompt import PromptTooLongError
 from sqs_core.errors import InputError, LinkError, SqsError
-from sqs_core.web.access import RefusedError
+from sqs_core.plumbing.web.access import RefusedError
 from sqs_core.wire.errors import Code, ProtocolError
 
 _CODES = {401: "invalid_api_key", 404: "unknown_url", 429: "rate_limit_exceeded"}

@@ -23,8 +23,8 @@ from edge_runtime.endpoint.responses.reply import ResponsesReply
 from edge_runtime.endpoint.responses.request import STATELESS, ResponsesBody
 from edge_runtime.runtime import Runtime
 from sqs_core.errors import InputError, SqsError
-from sqs_core.web.access import RefusedError, refuse_foreign
-from sqs_core.web.keys import Keys
+from sqs_core.plumbing.web.access import RefusedError, refuse_foreign
+from sqs_core.plumbing.web.keys import Keys
 
 _MAX_BODY = 2**23
 _MAX_REQUESTS = 64  # At once.

@@ -15,7 +15,6 @@ from edge_runtime.text.formats import (
     REASONING_MARKERS,
     CallFormat,
     call_format,
-    control_tokens,
     tool_template,
 )
 from edge_runtime.text.lark import LarkWriter
@@ -24,7 +23,7 @@ from edge_runtime.text.regions import KINDS, REGEX_TIMEOUT_S, Json, Region
 from edge_runtime.text.sample import SAMPLE_ARGUMENTS, SAMPLE_NAME, SAMPLE_TOOL, sample_exchange
 from edge_runtime.text.splitter import Delta, Splitter
 from sqs_core.errors import InputError, ModelError
-from sqs_core.model.vocabulary import Vocabulary
+from sqs_core.model.vocabulary import Vocabulary, control_tokens
 
 __all__ = ["AnswerFormat", "AnswerParser", "Delta", "token_bytes"]
 

@@ -1,10 +1,9 @@
 """How each family of models writes tool calls and reasoning, and how its chat template gives the family away."""
 
-import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sqs_core.model.vocabulary import AddedToken, Vocabulary
+from sqs_core.model.vocabulary import Vocabulary
 
 NAME = "\0name\0"
 ARGUMENTS = "\0arguments\0"  # A JSON object.
@@ -94,8 +93,3 @@ def call_format(vocabulary: Vocabulary) -> CallFormat | None:
     if "<arg_key>" in template:  # GLM has the tags of Hermes, with no JSON between them.
         return None
     return next((each for each in _FORMATS if all(sign in template for sign in each.signs)), None)
-
-
-def control_tokens(vocabulary: Vocabulary) -> list[AddedToken]:
-    """Some tokenizers do not call their markers special, such as Qwen's <tool_call>."""
-    return [each for each in vocabulary.added_tokens if each.special or re.fullmatch(r"<.+>|\[.+\]", each.content)]

@@ -9,13 +9,13 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 from edge_runtime.text import chat
-from edge_runtime.text.formats import HERMES, SMOLLM2, call_format, control_tokens, tool_template
+from edge_runtime.text.formats import HERMES, SMOLLM2, call_format, tool_template
 from edge_runtime.text.output import REASONING_MARKER
 from edge_runtime.text.regions import Json
 from edge_runtime.text.sample import SAMPLE_NAME, SAMPLE_RESULT, SAMPLE_TOOL, sample_exchange
 from edge_runtime.text.template import renderer
 from sqs_core.errors import InputError
-from sqs_core.model.vocabulary import Vocabulary
+from sqs_core.model.vocabulary import Vocabulary, control_tokens
 
 Message = Mapping[str, Any]
 Prompt = str | Sequence[Message] | Sequence[int]

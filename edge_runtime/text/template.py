@@ -11,7 +11,7 @@ from subprocess import DEVNULL, PIPE, Popen
 from typing import Any
 
 from sqs_core.errors import InputError
-from sqs_core.terminal.pipes import ask_line
+from sqs_core.plumbing.terminal.pipes import ask_line
 
 _SECONDS = 5
 _COMMAND = [sys.executable, str(Path(__file__).with_name("sandbox.py"))]

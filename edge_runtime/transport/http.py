@@ -13,8 +13,8 @@ import aiohttp
 from yarl import URL
 
 from sqs_core.errors import InputError, LinkError
-from sqs_core.web.access import is_loopback
-from sqs_core.web.keys import clean_key
+from sqs_core.plumbing.web.access import is_loopback
+from sqs_core.plumbing.web.keys import clean_key
 from sqs_core.wire.info import Info
 from sqs_core.wire.messages import MAX_FRAME, REASON_HEADER, SUBPROTOCOL, VERSION
 

@@ -10,7 +10,7 @@ from sqs_bench.commands.paper import paper
 from sqs_bench.commands.record import record
 from sqs_bench.commands.replay import replay
 from sqs_bench.commands.step import step
-from sqs_core.terminal import Group
+from sqs_core.plumbing.terminal import Group
 
 
 @click.group(cls=Group, name="sqs-bench", commands=[acceptance, compare, link, load, paper, record, replay, step])

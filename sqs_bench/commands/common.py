@@ -14,8 +14,8 @@ from sqs_bench import pairs
 from sqs_bench.links import DIRECT, PRESETS
 from sqs_bench.replay.pace import ROWS_IN_A_PASS, USUAL_PASS_MS, Pace
 from sqs_core.errors import InputError, check_range
-from sqs_core.terminal import note
-from sqs_core.terminal.flags import together
+from sqs_core.plumbing.terminal import note
+from sqs_core.plumbing.terminal.flags import together
 
 if TYPE_CHECKING:
     from sqs_bench.journal import Journal

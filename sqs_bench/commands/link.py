@@ -6,7 +6,7 @@ from typing import Any
 import click
 
 from sqs_bench.links import PRESETS, Profile
-from sqs_core.terminal import note
+from sqs_core.plumbing.terminal import note
 
 _SPAN = click.FloatRange(0, 1e6)
 _RATE = click.FloatRange(0.1, 1e9)
@@ -40,7 +40,7 @@ def link(url: str, port: int, preset: str, seed: int, **numbers: Any) -> None:
 async def _serve(address: str, port: int, profile: Profile, seed: int) -> None:
     from edge_runtime.transport.http import parse_url
     from sqs_bench.emulator import Emulator
-    from sqs_core.web.listening import stop_signals
+    from sqs_core.plumbing.web.listening import stop_signals
 
     url = parse_url(address)
     signals = stop_signals()

@@ -9,7 +9,7 @@ from edge_runtime import defaults
 from sqs_bench.commands import common
 from sqs_bench.commands.common import COUNT
 from sqs_core.errors import check_range
-from sqs_core.terminal import note
+from sqs_core.plumbing.terminal import note
 
 
 @click.command()

@@ -34,8 +34,8 @@ def replay(
     from cloud_verifier.serving.service import serve
     from sqs_bench.replay.backend import ReplayBackend
     from sqs_bench.replay.trace import read_trace
-    from sqs_core.web.keys import listed_keys
-    from sqs_core.web.logs import start_logging
+    from sqs_core.plumbing.web.keys import listed_keys
+    from sqs_core.plumbing.web.logs import start_logging
 
     pace = common.chosen_pace(pass_ms, row_ms)
     backend = partial(ReplayBackend, read_trace(trace), pace)

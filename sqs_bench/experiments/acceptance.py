@@ -10,23 +10,23 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from cloud_verifier.backends import Backend, Rows, chain, choice
-from edge_runtime.drafting.foreign import ForeignText, ForeignTree
-from edge_runtime.drafting.model import Decoders
-from edge_runtime.drafting.translation import Translation
-from edge_runtime.drafting.tree import Tree
 from edge_runtime.driver import encode, encode_for_draft
 from edge_runtime.options import Options
 from edge_runtime.target import Target
 from sqs_bench.journal import Journal, Record
 from sqs_bench.prompts import Prompt
 from sqs_bench.report import Report, Section
+from sqs_core.drafting.foreign import ForeignText, ForeignTree
+from sqs_core.drafting.model import Decoders
+from sqs_core.drafting.translation import Translation
+from sqs_core.drafting.tree import Tree
 from sqs_core.errors import InputError
-from sqs_core.lattice import quantise
+from sqs_core.method.lattice import quantise
+from sqs_core.method.noise import draw, position_key
+from sqs_core.method.sampling import Floats, Ids, distribution
+from sqs_core.model.prefix import shared_prefix
 from sqs_core.model.store import obtain
 from sqs_core.model.vocabulary import coverage, fingerprint, same_ids, spellings
-from sqs_core.noise import draw, position_key
-from sqs_core.prefix import shared_prefix
-from sqs_core.sampling import Floats, Ids, distribution
 from sqs_core.wire.info import Info
 from sqs_core.wire.messages import Open
 

@@ -16,10 +16,10 @@ from edge_runtime.options import Options
 from sqs_bench.experiments.engines import Engine, timed
 from sqs_bench.journal import Journal, Record
 from sqs_bench.report import Report, Section, plots
-from sqs_core.lattice import MAX_RESOLUTION, MAX_SUPPORT, Lattice, Proposal, quantise
+from sqs_core.method.lattice import MAX_RESOLUTION, MAX_SUPPORT, Lattice, Proposal, quantise
+from sqs_core.method.sampling import distribution
 from sqs_core.model.bundle import Bundle
 from sqs_core.model.decoder import Decoder
-from sqs_core.sampling import distribution
 from sqs_core.wire import messages as m
 from sqs_core.wire.codec import Codec
 

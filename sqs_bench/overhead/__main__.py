@@ -22,8 +22,8 @@ from sqs_bench.overhead.edges import DEPTH
 from sqs_bench.report import markdown
 from sqs_bench.simulation.crowd import Edge, opening
 from sqs_core.errors import ModelError
-from sqs_core.terminal import Command
-from sqs_core.web.listening import listening
+from sqs_core.plumbing.terminal import Command
+from sqs_core.plumbing.web.listening import listening
 from sqs_core.wire import messages as m
 
 _BACKENDS = {"torch": TorchHost, "vllm": VllmHost}

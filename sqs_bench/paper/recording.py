@@ -26,9 +26,9 @@ from edge_runtime.transport.http import Http
 from sqs_bench.journal import Journal, Record
 from sqs_bench.paper.plan import Plan
 from sqs_core.errors import InputError
+from sqs_core.method.sampling import Sampling
 from sqs_core.model.bundle import Bundle
 from sqs_core.model.vocabulary import same_ids
-from sqs_core.sampling import Sampling
 from sqs_core.wire import messages as m
 from sqs_core.wire.info import Info
 

@@ -8,17 +8,17 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_runtime.drafting.guess import guess
-from edge_runtime.drafting.model import WholeDraft
 from edge_runtime.options import Options
 from sqs_bench.paper.plan import CARRIED, Setting
 from sqs_bench.paper.recording import Recording
-from sqs_core.lattice import quantise
+from sqs_core.drafting.guess import guess
+from sqs_core.drafting.model import WholeDraft
+from sqs_core.method.lattice import quantise
+from sqs_core.method.noise import position_keys
+from sqs_core.method.sampling import Floats, Ids, Sampling, distribution
+from sqs_core.method.sparsify import Sparsifier, TopK, checked_select, dropped_mass
 from sqs_core.model.decoder import Decoder
 from sqs_core.model.shortlist import Shortlist, shortlist
-from sqs_core.noise import position_keys
-from sqs_core.sampling import Floats, Ids, Sampling, distribution
-from sqs_core.sparsify import Sparsifier, TopK, checked_select, dropped_mass
 from sqs_core.wire.combinatorial import paper_bits, proposal_bits
 
 Grid = NDArray[Any]  # [prompts, positions]

@@ -16,7 +16,7 @@ from sqs_bench.paper.scoring import DraftView, Grid, Scores, score
 from sqs_bench.summary import Runs
 from sqs_core.model.decoder import Decoder
 from sqs_core.model.store import obtain
-from sqs_core.terminal import note
+from sqs_core.plumbing.terminal import note
 
 PAPER_BITS = "the paper's bits"
 OUR_BITS = "our bits"

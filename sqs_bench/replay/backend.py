@@ -10,8 +10,8 @@ import numpy as np
 from cloud_verifier.backends import Backend, Rows, identity
 from sqs_bench.replay.pace import Pace
 from sqs_bench.replay.trace import Answer, Trace
-from sqs_core.noise import mix, position_keys
-from sqs_core.sampling import Floats, Ids, Sampling
+from sqs_core.method.noise import mix, position_keys
+from sqs_core.method.sampling import Floats, Ids, Sampling
 from sqs_core.wire import messages as m
 from sqs_core.wire.errors import Code, ProtocolError
 

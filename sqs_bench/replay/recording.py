@@ -14,9 +14,9 @@ from edge_runtime import AsyncClient
 from sqs_bench.prompts import Prompt, any_schema
 from sqs_bench.replay.trace import TOP, WARM_UP, WARM_UP_SCHEMA, WARM_UP_SEED, WARM_UP_TOKENS, Answer, Trace, read_trace
 from sqs_core.errors import InputError
-from sqs_core.terminal import note
-from sqs_core.verify import Draws
-from sqs_core.web.listening import listening
+from sqs_core.method.verify import Draws
+from sqs_core.plumbing.terminal import note
+from sqs_core.plumbing.web.listening import listening
 from sqs_core.wire.messages import Open
 
 _START_AGAIN = "name another file with -o, or pass --fresh"

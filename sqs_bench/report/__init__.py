@@ -11,7 +11,7 @@ import click
 from jinja2 import Environment, PackageLoader
 
 from sqs_bench import machine
-from sqs_core.terminal import note, printable
+from sqs_core.plumbing.terminal import note, printable
 
 
 @dataclass(frozen=True)

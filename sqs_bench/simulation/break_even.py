@@ -10,8 +10,8 @@ from edge_runtime.drafting.timing import Timing
 from edge_runtime.options import Options
 from sqs_bench.simulation.models import TableBackend, TableDraft, made_up_pair
 from sqs_bench.simulation.run import Simulation
+from sqs_core.method.sampling import Sampling, distribution
 from sqs_core.model.vocabulary import Vocabulary
-from sqs_core.sampling import Sampling, distribution
 
 SCHEMES = ("coupled", "c-sqs")
 ROUND_TRIPS_MS = (3, 15, 50, 100, 200, 400, 800, 1600)

@@ -8,9 +8,9 @@ from cloud_verifier.backends import Backend, Rows
 from cloud_verifier.backends.samplers.table import Table, TableDraws, split
 from cloud_verifier.engine.batcher import Batcher, run_pass
 from cloud_verifier.engine.request import Request
+from sqs_core.method.noise import position_key
+from sqs_core.method.sampling import Sampling
 from sqs_core.model.vocabulary import Vocabulary
-from sqs_core.noise import position_key
-from sqs_core.sampling import Sampling
 from sqs_core.wire import messages as m
 from sqs_core.wire.info import Info
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from cloud_verifier.backends import Backend, Rows
 from cloud_verifier.backends.samplers.reference import LogitDraws
-from edge_runtime.drafting.model import Visible
+from sqs_core.drafting.model import Visible
+from sqs_core.method.sampling import Floats
+from sqs_core.method.verify import Draws
 from sqs_core.model.shortlist import Shortlist, shortlist
 from sqs_core.model.vocabulary import Vocabulary
-from sqs_core.sampling import Floats
-from sqs_core.verify import Draws
 from sqs_core.wire.info import Info
 
 Table = Callable[[Sequence[int]], Floats]

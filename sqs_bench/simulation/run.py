@@ -14,8 +14,6 @@ from cloud_verifier.engine.caches import Caches
 from cloud_verifier.engine.costs import PassCosts
 from cloud_verifier.engine.masks import Masker
 from cloud_verifier.engine.request import Request, read_open
-from edge_runtime.drafting.foreign import ForeignText
-from edge_runtime.drafting.pool import TreePool
 from edge_runtime.drafting.speculator import Speculator
 from edge_runtime.drafting.timing import DRAFT_ROW, FRAME_OVERHEAD, Timing
 from edge_runtime.options import Options
@@ -24,7 +22,9 @@ from edge_runtime.session import Session
 from edge_runtime.text.answer import AnswerParser
 from edge_runtime.text.output import Detokenizer
 from sqs_bench.simulation.models import TableDraft
-from sqs_core.grammar import Grammars
+from sqs_core.drafting.foreign import ForeignText
+from sqs_core.drafting.pool import TreePool
+from sqs_core.method.grammar import Grammars
 from sqs_core.wire import messages as m
 
 Tamper = Callable[[m.Uplink], Iterable[tuple[float, m.Uplink]]]  # What arrives for a message, and how much later.

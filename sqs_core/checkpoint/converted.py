@@ -15,7 +15,7 @@ from sqs_core.checkpoint import Checkpoint
 from sqs_core.checkpoint.files import stamp
 from sqs_core.errors import ModelError
 from sqs_core.model.store import EXPORT_VERSION, cache_folder, cache_name
-from sqs_core.terminal import note
+from sqs_core.plumbing.terminal import note
 
 _DTYPES = {"fp32": np.dtype(np.float32), "fp16": np.dtype(np.float16), "bf16": np.dtype(ml_dtypes.bfloat16)}
 _SHARD_BYTES = 1 << 30  # A shard is held in memory until it is written.

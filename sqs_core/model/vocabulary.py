@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from sqs_core.records import from_known
+from sqs_core.plumbing.records import from_known
 
 # Byte-level BPE writes a printable byte as itself, and the others as the characters from 256 up.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -125,3 +125,8 @@ def coverage(draft: Tokenizer, target: Tokenizer) -> float:
     theirs = spellings(target)
     tokens = target.encode(_SAMPLE, add_special_tokens=False).ids
     return sum(theirs[token] in own for token in tokens) / max(len(tokens), 1)
+
+
+def control_tokens(vocabulary: Vocabulary) -> list[AddedToken]:
+    """Some tokenizers do not call their markers special, such as Qwen's <tool_call>."""
+    return [each for each in vocabulary.added_tokens if each.special or re.fullmatch(r"<.+>|\[.+\]", each.content)]

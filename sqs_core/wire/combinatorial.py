@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import accumulate, pairwise
 
-from sqs_core.lattice import MAX_SUPPORT, Lattice, Proposal
+from sqs_core.method.lattice import MAX_SUPPORT, Lattice, Proposal
 from sqs_core.wire.bits import BitReader, BitWriter, width
 
 _comb = lru_cache(1024)(math.comb)

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 from enum import IntEnum
 
-from sqs_core.lattice import Proposal
-from sqs_core.sampling import Sampling
+from sqs_core.method.lattice import Proposal
+from sqs_core.method.sampling import Sampling
 
 VERSION = 2  # The highest. Both ends speak every version from 1 up.
 SUBPROTOCOL = "sqs.2"  # A WebSocket that agrees on this speaks version 2, and any other speaks version 1.

@@ -3,8 +3,8 @@
 from typing import Any
 
 from sqs_core.errors import InputError
-from sqs_core.lattice import MAX_RESOLUTION
-from sqs_core.sampling import MAX_BIASES, Sampling
+from sqs_core.method.lattice import MAX_RESOLUTION
+from sqs_core.method.sampling import MAX_BIASES, Sampling
 from sqs_core.wire import messages as m
 from sqs_core.wire.bits import BitReader, BitWriter, width
 from sqs_core.wire.errors import Code, ProtocolError, malformed

@@ -15,7 +15,7 @@ from sqs_bench.prompts import Prompt, read_prompts
 from sqs_bench.simulation.break_even import crossing
 from sqs_bench.summary import Estimate, estimate
 from sqs_core.errors import InputError, LinkError
-from sqs_core.web.listening import listening
+from sqs_core.plumbing.web.listening import listening
 
 SCRIPT = "<script>alert(1)</script>"
 

@@ -20,9 +20,9 @@ from sqs_bench.simulation.models import TableBackend, TableDraft, made_up_pair
 from sqs_bench.simulation.run import Simulation
 from sqs_bench.summary import Estimate
 from sqs_core.errors import InputError
+from sqs_core.method.sampling import distribution
+from sqs_core.method.sparsify import TopK
 from sqs_core.model.vocabulary import Vocabulary
-from sqs_core.sampling import distribution
-from sqs_core.sparsify import TopK
 
 OWN = """
 class TopTwo:

@@ -21,7 +21,7 @@ from sqs_bench.replay.pace import Pace
 from sqs_bench.replay.recording import record
 from sqs_bench.replay.trace import TOP, read_trace
 from sqs_bench.rig import measure
-from sqs_core.noise import position_keys
+from sqs_core.method.noise import position_keys
 
 PROMPTS = [Prompt("Hello there", "a", False), Prompt("Once upon", "a", True, "a time"), Prompt("Three", "b", False)]
 LENGTH = 48

@@ -14,7 +14,7 @@ from cloud_verifier.engine.request import Request
 from parts.tables import opening
 from sqs_bench.simulation import crowd
 from sqs_bench.simulation.models import TableBackend
-from sqs_core.lattice import Lattice, Proposal
+from sqs_core.method.lattice import Lattice, Proposal
 from sqs_core.model.vocabulary import Vocabulary
 from sqs_core.wire import messages as m
 

@@ -12,7 +12,7 @@ from parts import tiny
 from parts.peers import verifier
 from parts.running import Gated, descendants, until
 from parts.schemas import SCHEMAS
-from sqs_core.sampling import Sampling
+from sqs_core.method.sampling import Sampling
 from sqs_core.wire import messages as m
 from sqs_core.wire.errors import Code
 

@@ -17,8 +17,8 @@ from cloud_verifier.engine.hints.matches import NO_MATCH, TAIL, History, TextInd
 from cloud_verifier.engine.hints.memory import HintMemory
 from cloud_verifier.engine.request import Request
 from sqs_bench.simulation.models import TableBackend
+from sqs_core.method.sampling import Sampling
 from sqs_core.model.vocabulary import Vocabulary
-from sqs_core.sampling import Sampling
 from sqs_core.wire import messages as m
 from sqs_core.wire.messages import Source
 

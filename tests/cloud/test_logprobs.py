@@ -10,8 +10,8 @@ from cloud_verifier.backends.onnx import OnnxBackend
 from cloud_verifier.backends.torch import TorchBackend
 from parts import tiny
 from parts.peers import verifier
-from sqs_core.lattice import Lattice, Proposal
-from sqs_core.sampling import Sampling
+from sqs_core.method.lattice import Lattice, Proposal
+from sqs_core.method.sampling import Sampling
 from sqs_core.wire import messages as m
 
 PROMPT = tuple(tiny.some_tokens(9))

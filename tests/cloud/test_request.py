@@ -10,7 +10,7 @@ from cloud_verifier.engine.hints.ranking import likeliest
 from cloud_verifier.engine.request import Request, read_open
 from parts import fuzzing
 from parts.tables import opening
-from sqs_core.lattice import Lattice, Proposal
+from sqs_core.method.lattice import Lattice, Proposal
 from sqs_core.model.vocabulary import Vocabulary
 from sqs_core.wire import messages as m
 from sqs_core.wire.codec import Codec

@@ -10,11 +10,11 @@ from cloud_verifier.backends.samplers.batched import BatchedSampler, exponential
 from cloud_verifier.backends.samplers.reference import LogitDraws
 from cloud_verifier.backends.samplers.table import split
 from parts.trees import DEVICE, random_tree
-from sqs_core import noise
 from sqs_core.errors import ModelError
-from sqs_core.lattice import Proposal, quantise
-from sqs_core.sampling import Sampling, distribution, largest, penalise
-from sqs_core.verify import residual
+from sqs_core.method import noise
+from sqs_core.method.lattice import Proposal, quantise
+from sqs_core.method.sampling import Sampling, distribution, largest, penalise
+from sqs_core.method.verify import residual
 
 
 def batched(logits, batch, sampler=None):

@@ -17,7 +17,7 @@ from edge_runtime import Client, LinkError
 from parts import tiny
 from parts.running import background, cloud_process, fetch, metric, port_of, refused, run, serving, succeeded, until
 from parts.tables import opening
-from sqs_core.web.listening import listening
+from sqs_core.plumbing.web.listening import listening
 from sqs_core.wire import messages as m
 from sqs_core.wire.codec import Codec
 from sqs_core.wire.errors import Code

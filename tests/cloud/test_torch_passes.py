@@ -18,8 +18,8 @@ from cloud_verifier.backends.torch.pool import PAGE
 from parts import tiny
 from parts.trees import DEVICE, all_logits, path_to, random_tree
 from sqs_core.errors import ModelError
-from sqs_core.lattice import Lattice, Proposal
-from sqs_core.sampling import Sampling
+from sqs_core.method.lattice import Lattice, Proposal
+from sqs_core.method.sampling import Sampling
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 PAGED = {

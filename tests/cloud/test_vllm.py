@@ -24,7 +24,7 @@ from edge_runtime.options import Options
 from parts import tiny
 from parts.rollbacks import check_a_large_pass, check_random_passes, one_row
 from parts.running import PATIENCE, ROOT, fetch, holding, refused, run, serving, succeeded, until
-from sqs_core.sampling import Sampling
+from sqs_core.method.sampling import Sampling
 from sqs_core.wire.codec import Codec
 
 STAND_IN = sys.executable, str(ROOT / "tests/parts/vllm_standin.py")

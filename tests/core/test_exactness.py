@@ -13,15 +13,15 @@ from cloud_verifier.backends.samplers import batched
 from cloud_verifier.backends.samplers.reference import LogitDraws
 from cloud_verifier.engine.request import Request
 from edge_runtime.drafting.rounds import RoundDrafter
-from edge_runtime.drafting.translation import Translation
 from parts.tables import converse
 from parts.trees import BatchedTableBackend
 from sqs_bench.simulation.models import TableBackend
-from sqs_core import noise, verify
-from sqs_core.lattice import Lattice, Proposal, quantise
+from sqs_core.drafting.translation import Translation
+from sqs_core.method import noise, verify
+from sqs_core.method.lattice import Lattice, Proposal, quantise
+from sqs_core.method.sampling import Sampling, distribution, penalise
+from sqs_core.method.sparsify import Conformal, TopK
 from sqs_core.model.vocabulary import Vocabulary
-from sqs_core.sampling import Sampling, distribution, penalise
-from sqs_core.sparsify import Conformal, TopK
 from sqs_core.wire.codec import Codec
 from sqs_core.wire.messages import Draft
 
@@ -141,7 +141,7 @@ def a_batched_sampler_that_forgets_q_hat(patch):
 
 
 def shared_randomness(patch):
-    patch.setattr("sqs_core.verify.Purpose", type("Purpose", (), {"ACCEPT": noise.Purpose.DRAFT, "RESAMPLE": 4}))
+    patch.setattr("sqs_core.method.verify.Purpose", type("Purpose", (), {"ACCEPT": noise.Purpose.DRAFT, "RESAMPLE": 4}))
 
 
 def a_round_trimmed_by_looking_ahead(patch):

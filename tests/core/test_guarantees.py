@@ -11,10 +11,10 @@ from cloud_verifier.engine.costs import PassCosts
 from cloud_verifier.engine.request import Request
 from parts.tables import opening
 from sqs_bench.simulation.models import TableBackend
-from sqs_core import noise
-from sqs_core.lattice import MAX_SUPPORT, Proposal, quantise
+from sqs_core.method import noise
+from sqs_core.method.lattice import MAX_SUPPORT, Proposal, quantise
+from sqs_core.method.sparsify import Conformal, TopK, dropped_mass
 from sqs_core.model.vocabulary import Vocabulary
-from sqs_core.sparsify import Conformal, TopK, dropped_mass
 from sqs_core.wire.messages import Draft, Mode
 
 

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from parts.running import cloud_process, refused, run, succeeded
 from sqs_core.errors import InputError
-from sqs_core.web.access import RefusedError
-from sqs_core.web.keys import Keys, read_keys
+from sqs_core.plumbing.web.access import RefusedError
+from sqs_core.plumbing.web.keys import Keys, read_keys
 
 WRAPPED = [
     "sk-x",

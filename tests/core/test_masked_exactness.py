@@ -16,8 +16,8 @@ from parts.trees import BatchedTableBackend
 from sqs_bench.simulation.models import TableBackend, TableDraft
 from sqs_bench.simulation.run import Simulation
 from sqs_core.errors import InputError
+from sqs_core.method.sampling import Sampling, distribution
 from sqs_core.model.vocabulary import Vocabulary
-from sqs_core.sampling import Sampling, distribution
 
 LETTERS = "abc$"  # The last is the end token.
 END = 3

@@ -4,12 +4,12 @@ import torch
 import transformers as hf
 from scipy.stats import chisquare
 
-from sqs_core import noise
 from sqs_core.errors import InputError, ModelError
-from sqs_core.lattice import Lattice, quantise
-from sqs_core.sampling import Sampling, distribution, largest, penalise
-from sqs_core.sparsify import Conformal
-from sqs_core.verify import residual
+from sqs_core.method import noise
+from sqs_core.method.lattice import Lattice, quantise
+from sqs_core.method.sampling import Sampling, distribution, largest, penalise
+from sqs_core.method.sparsify import Conformal
+from sqs_core.method.verify import residual
 
 
 @pytest.mark.parametrize("seed", range(20))

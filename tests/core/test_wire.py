@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from parts.frames import GOLDEN, GOLDEN_2, GOLDEN_LOGPROBS, SIZES, bits
 from parts.running import ROOT
 from sqs_core.errors import InputError
-from sqs_core.lattice import Lattice, Proposal
-from sqs_core.sampling import MAX_BIASES, Sampling
+from sqs_core.method.lattice import Lattice, Proposal
+from sqs_core.method.sampling import MAX_BIASES, Sampling
 from sqs_core.wire import messages as m
 from sqs_core.wire.bits import BitWriter
 from sqs_core.wire.codec import Codec, is_last

@@ -8,13 +8,13 @@ import pytest
 
 from cloud_verifier.backends.onnx import OnnxBackend
 from edge_runtime import Client, InputError
-from edge_runtime.drafting.model import HintDraft, WholeDraft
 from edge_runtime.drafting.rest import Rest
 from edge_runtime.keywords import Keywords
 from edge_runtime.options import OptionError, Options
 from parts import tiny
 from parts.running import Gated, serving, until
 from parts.tool_templates import FAMILIES
+from sqs_core.drafting.model import HintDraft, WholeDraft
 from sqs_core.model.vocabulary import Vocabulary
 from sqs_core.wire.info import Info
 

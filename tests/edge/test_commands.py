@@ -85,7 +85,7 @@ def test_piped_input_joins_a_prompt_only_when_asked(edge, client, tmp_path):
 
 def test_input_is_noticed_without_being_read_or_waited_for(tmp_path):
     def noticed(stdin):
-        code = "from sqs_core.terminal.stdin import has_unread_input; print(has_unread_input())"
+        code = "from sqs_core.plumbing.terminal.stdin import has_unread_input; print(has_unread_input())"
         return subprocess.check_output([program("python"), "-c", code], stdin=stdin).strip() == b"True"
 
     (tmp_path / "notes").write_text("notes")

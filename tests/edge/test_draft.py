@@ -11,9 +11,9 @@ from cloud_verifier.engine.batcher import Batcher
 from edge_runtime import Client, ModelError
 from parts import tiny
 from parts.running import PATIENCE, metric, refused, run, serving, until
+from sqs_core.method.sparsify import Conformal
 from sqs_core.model.bundle import Bundle
 from sqs_core.model.decoder import Decoder
-from sqs_core.sparsify import Conformal
 from sqs_core.wire.messages import Mode
 
 SEEDED = {"seed": 1, "max_tokens": 30, "ignore_eos": True, "temperature": 1}

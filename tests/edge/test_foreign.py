@@ -9,16 +9,16 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from cloud_verifier.backends.onnx import OnnxBackend
 from edge_runtime import Client
-from edge_runtime.drafting.foreign import ForeignText, ForeignTree
-from edge_runtime.drafting.model import WholeDraft
 from edge_runtime.drafting.timing import Timing
-from edge_runtime.drafting.translation import Translation
-from edge_runtime.drafting.tree import Tree
 from parts import tiny
 from parts.running import serving
 from parts.tables import converse, opening
 from parts.tokenizer_folders import TEMPLATE, byte_fallback, byte_level, metaspace, texts
 from sqs_bench.simulation.models import TableDraft, made_up_pair
+from sqs_core.drafting.foreign import ForeignText, ForeignTree
+from sqs_core.drafting.model import WholeDraft
+from sqs_core.drafting.translation import Translation
+from sqs_core.drafting.tree import Tree
 from sqs_core.model.vocabulary import Vocabulary, added_tokens, coverage, spellings
 
 PLAIN = texts.filter(lambda text: text and not set(text) & set("<▁"))

@@ -6,7 +6,7 @@ import pytest
 from parts.tables import FAST_DRAFT, converse, scripted
 from sqs_bench.simulation.models import TableDraft, made_up_pair
 from sqs_core.errors import InputError
-from sqs_core.sparsify import Conformal
+from sqs_core.method.sparsify import Conformal
 from sqs_core.wire import messages as m
 
 DRAFT, TARGET = made_up_pair(32, 1.0)

@@ -12,8 +12,8 @@ from parts.agents import BEARER, KEYS, api_at, error_of, post
 from parts.endpoints import HI
 from parts.running import background, fetch, metric, until
 from parts.verifiers import hold_to_protocol_1
-from sqs_core.web.keys import Keys
-from sqs_core.web.listening import listening
+from sqs_core.plumbing.web.keys import Keys
+from sqs_core.plumbing.web.listening import listening
 
 
 def test_each_key_has_caches_of_its_own(real):

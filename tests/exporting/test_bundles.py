@@ -14,7 +14,7 @@ from parts.running import background, refused, run, succeeded
 from sqs_core.errors import ModelError
 from sqs_core.model.bundle import MANIFEST, Bundle, File, sha256
 from sqs_core.model.decoder import Decoder
-from sqs_core.web.listening import listening
+from sqs_core.plumbing.web.listening import listening
 
 ROLES = ["graph", "weights", "tokenizer"]
 

@@ -19,7 +19,7 @@ from sqs_core.checkpoint.converted import converted
 from sqs_core.errors import ModelError
 from sqs_core.model import store
 from sqs_core.model.decoder import Decoder
-from sqs_core.web.listening import listening
+from sqs_core.plumbing.web.listening import listening
 
 TEXT = tiny.some_tokens(20)
 FORMATS = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "before torch 1.6"])

@@ -11,7 +11,7 @@ from cloud_verifier.backends.onnx import OnnxBackend
 from edge_runtime import Client, LinkError
 from edge_runtime.cli import checks
 from parts.running import serving
-from sqs_core import noise
+from sqs_core.method import noise
 from sqs_core.model.bundle import MANIFEST, Bundle
 from sqs_core.model.decoder import Decoder
 from sqs_core.wire.info import Info

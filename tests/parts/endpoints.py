@@ -6,8 +6,8 @@ from contextlib import aclosing, contextmanager
 from edge_runtime.endpoint import server
 from edge_runtime.runtime import Runtime
 from parts.running import background, fetch, process
-from sqs_core.web.keys import Keys
-from sqs_core.web.listening import listening
+from sqs_core.plumbing.web.keys import Keys
+from sqs_core.plumbing.web.listening import listening
 
 HI = [{"role": "user", "content": "Hi"}]
 FIXED = {"seed": 3, "max_tokens": 12}

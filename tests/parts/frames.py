@@ -5,8 +5,8 @@ import re
 from frozen.v1.frames import FRAMES, SIZES, bits
 from frozen.v2 import frames as version_2
 
-from sqs_core.lattice import Lattice, Proposal
-from sqs_core.sampling import Sampling
+from sqs_core.method.lattice import Lattice, Proposal
+from sqs_core.method.sampling import Sampling
 from sqs_core.wire import messages as m
 
 __all__ = ["GOLDEN", "GOLDEN_2", "GOLDEN_LOGPROBS", "SIZES", "bits"]

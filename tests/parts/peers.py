@@ -11,7 +11,7 @@ from cloud_verifier.serving.server import Verifier
 from parts import tiny
 from parts.running import background, fetch, metric
 from parts.tables import opening
-from sqs_core.web.listening import listening
+from sqs_core.plumbing.web.listening import listening
 from sqs_core.wire import messages as m
 from sqs_core.wire.codec import Codec, is_last
 

@@ -10,8 +10,8 @@ from cloud_verifier.backends import Rows, chain
 from cloud_verifier.backends.samplers.reference import LogitDraws
 from parts import tiny
 from parts.trees import all_logits
-from sqs_core.lattice import Lattice, Proposal
-from sqs_core.sampling import Sampling
+from sqs_core.method.lattice import Lattice, Proposal
+from sqs_core.method.sampling import Sampling
 
 SETTINGS = (
     Sampling(),

@@ -21,7 +21,7 @@ from cloud_verifier.serving.limits import Limits
 from cloud_verifier.serving.server import Verifier
 from sqs_bench.emulator import Emulator
 from sqs_bench.links import Profile
-from sqs_core.web.listening import listening
+from sqs_core.plumbing.web.listening import listening
 
 ROOT = Path(__file__).parents[2]
 PATIENCE = 120  # Only a hang takes this long.

@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from edge_runtime.drafting.foreign import ForeignText
 from edge_runtime.drafting.timing import Timing
 from edge_runtime.options import Options
 from sqs_bench.simulation.models import TableBackend, TableDraft
 from sqs_bench.simulation.run import Simulation
+from sqs_core.drafting.foreign import ForeignText
 from sqs_core.model.vocabulary import Vocabulary
 from sqs_core.wire.info import Info
 from sqs_core.wire.messages import MAX_TEXT

@@ -84,7 +84,13 @@ def test_a_package_imports_only_what_the_page_allows(package):
 
 
 def test_the_maths_and_the_state_machines_have_no_sockets_threads_or_clock():
-    pure = ["sqs_core/*.py", "sqs_core/wire/*.py", "cloud_verifier/engine/**/*.py"]
+    pure = [
+        "sqs_core/*.py",
+        "sqs_core/method/*.py",
+        "sqs_core/drafting/*.py",
+        "sqs_core/wire/*.py",
+        "cloud_verifier/engine/**/*.py",
+    ]
     pure += ["edge_runtime/session.py", "edge_runtime/drafting/**/*.py"]
     banned = ["asyncio", "aiohttp", "socket", "threading", "concurrent", "time", "datetime", "random", "torch"]
     banned += ["edge_runtime.transport", "edge_runtime.drafting.worker", "cloud_verifier.serving"]

@@ -12,9 +12,9 @@ from cloud_verifier.backends import Rows
 from cloud_verifier.backends.samplers.penalties import Penalties
 from cloud_verifier.backends.samplers.table import Table
 from cloud_verifier.backends.staging import Arrays, Staging, Tensors, bucket
-from sqs_core.lattice import MAX_SUPPORT
-from sqs_core.noise import GAMMA, MULTIPLIERS
-from sqs_core.sampling import Sampling
+from sqs_core.method.lattice import MAX_SUPPORT
+from sqs_core.method.noise import GAMMA, MULTIPLIERS
+from sqs_core.method.sampling import Sampling
 from sqs_core.wire.messages import MAX_ROUND
 
 _VALUES = attrgetter(
@@ -110,7 +110,7 @@ def sample(logits: Tensor, inputs: Tensors, ranked: int, top: int) -> Tensor:
 
 
 def exponential_noise(keys: Tensor, size: int) -> Tensor:
-    """exp(−`sqs_core.noise.gumbel`), as [keys, size]. Torch has no uint64 arithmetic, but int64 wraps alike."""
+    """exp(−`sqs_core.method.noise.gumbel`), as [keys, size]. Torch has no uint64 arithmetic, but int64 wraps alike."""
     z = torch.arange(1, size + 1, device=keys.device) * _signed(GAMMA) + keys[:, None]
     for shift, multiplier in zip((30, 27), MULTIPLIERS, strict=True):
         z = _xor_shifted(z, shift).mul_(_signed(multiplier))

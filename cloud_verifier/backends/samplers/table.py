@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from cloud_verifier.backends import Rows
 from sqs_core.errors import ModelError
-from sqs_core.sampling import NOT_FINITE, Floats, Ids
+from sqs_core.method.sampling import NOT_FINITE, Floats, Ids
 
 # A line for each scored row: its draw, or -1 if its logits are not finite, and p at its proposal. If any row asked
 # for a top, there follow its top ids, their log-probabilities, and those of its draw and of its proposal.

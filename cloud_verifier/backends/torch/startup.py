@@ -13,7 +13,7 @@ from cloud_verifier.backends.torch.graphs import RUNS_BEFORE_CAPTURE, Recorder
 from cloud_verifier.backends.torch.paged import PagedRunner
 from cloud_verifier.backends.torch.single import SingleRunner
 from sqs_core.errors import ModelError
-from sqs_core.sampling import NOT_FINITE
+from sqs_core.method.sampling import NOT_FINITE
 
 _log = logging.getLogger(__name__)
 

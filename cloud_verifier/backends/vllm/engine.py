@@ -14,7 +14,7 @@ from cloud_verifier.backends.vllm.facts import Facts
 from cloud_verifier.backends.vllm.relay import Relay
 from sqs_core.checkpoint.files import stamp
 from sqs_core.errors import InputError, ModelError
-from sqs_core.terminal import note
+from sqs_core.plumbing.terminal import note
 
 SERIES = "0.32"  # runners.py uses parts of vLLM that any release may change.
 

@@ -18,8 +18,8 @@ import numpy as np
 
 from cloud_verifier.backends import Rows, chain
 from cloud_verifier.backends.samplers.table import Table
-from sqs_core.lattice import Lattice, Proposal
-from sqs_core.sampling import Sampling
+from sqs_core.method.lattice import Lattice, Proposal
+from sqs_core.method.sampling import Sampling
 
 OUT_OF_MEMORY = b""
 

@@ -10,8 +10,8 @@ from cloud_verifier.engine.hints.matches import NO_MATCH, TAIL, Match, Predictio
 from cloud_verifier.engine.hints.memory import ScopeMemory
 from cloud_verifier.engine.hints.odds import Evidence, count_class, length_class
 from cloud_verifier.engine.hints.ranking import Children, Offer
-from sqs_core.noise import GAMMA, mix
-from sqs_core.sampling import Floats, Ids
+from sqs_core.method.noise import GAMMA, mix
+from sqs_core.method.sampling import Floats, Ids
 from sqs_core.wire.messages import Open, Source
 
 TOP = 8  # Tokens that are asked of each scored row.

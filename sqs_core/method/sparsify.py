@@ -5,7 +5,7 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 
 from sqs_core.errors import InputError
-from sqs_core.sampling import Floats, Ids, largest
+from sqs_core.method.sampling import Floats, Ids, largest
 
 
 @runtime_checkable

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from sqs_core.method.noise import gumbel
+from sqs_core.method.sampling import Floats, Sampling
 from sqs_core.model.shortlist import Shortlist
-from sqs_core.noise import gumbel
-from sqs_core.sampling import Floats, Sampling
 
 _GUESSES = 6
 _LOGIT_ERROR = 1.0  # How far the target's logits stray from the draft's.

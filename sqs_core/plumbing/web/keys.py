@@ -8,8 +8,8 @@ from itertools import takewhile
 from pathlib import Path
 
 from sqs_core.errors import InputError
-from sqs_core.terminal.files import decode_text
-from sqs_core.web.access import RefusedError
+from sqs_core.plumbing.terminal.files import decode_text
+from sqs_core.plumbing.web.access import RefusedError
 
 _COMMENT = re.compile(r"(?:^|\s)#.*")
 _QUOTED = re.compile(r"""(["'])[^"']*\1""")

@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sqs_core.errors import ModelError
+from sqs_core.method.sampling import NOT_FINITE, Floats
 from sqs_core.model.bundle import Bundle
 from sqs_core.model.shortlist import Shortlist
-from sqs_core.sampling import NOT_FINITE, Floats
 
 if TYPE_CHECKING:
     from sqs_core.model.decoder import Decoder

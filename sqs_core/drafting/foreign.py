@@ -8,11 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from edge_runtime.drafting.translation import WINDOW, Translation
-from edge_runtime.drafting.tree import Node, Tree
+from sqs_core.drafting.translation import WINDOW, Translation
+from sqs_core.drafting.tree import Node, Tree
+from sqs_core.method.noise import text_hash
+from sqs_core.method.sampling import Sampling
 from sqs_core.model.shortlist import Shortlist, shortlist
-from sqs_core.noise import text_hash
-from sqs_core.sampling import Sampling
 from sqs_core.wire.messages import Open
 
 

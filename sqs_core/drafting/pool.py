@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 
-from edge_runtime.drafting.model import DraftModel
-from edge_runtime.drafting.tree import Tree
+from sqs_core.drafting.model import DraftModel
+from sqs_core.drafting.tree import Tree
 from sqs_core.wire.messages import Open
 
 _MAX_IDLE = 16

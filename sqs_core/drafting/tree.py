@@ -13,13 +13,13 @@ from itertools import count
 import numpy as np
 from numpy.typing import NDArray
 
-from edge_runtime.drafting.model import DraftModel
-from sqs_core.grammar import Matcher, allowed_ids, apply_mask, only_token
+from sqs_core.drafting.model import DraftModel
+from sqs_core.method.grammar import Matcher, allowed_ids, apply_mask, only_token
+from sqs_core.method.noise import text_hash
+from sqs_core.method.sampling import Floats, Ids, penalise
+from sqs_core.method.sparsify import Sparsifier
+from sqs_core.model.prefix import shared_prefix
 from sqs_core.model.shortlist import Shortlist
-from sqs_core.noise import text_hash
-from sqs_core.prefix import shared_prefix
-from sqs_core.sampling import Floats, Ids, penalise
-from sqs_core.sparsify import Sparsifier
 from sqs_core.wire.messages import Open
 
 _CHUNK = 32  # Rows of prefill in a step.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sqs_core.sampling import Floats, Ids, largest
+from sqs_core.method.sampling import Floats, Ids, largest
 
 MAX_RESOLUTION = 1024
 MAX_SUPPORT = 128

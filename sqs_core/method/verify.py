@@ -5,10 +5,10 @@ from typing import Protocol
 
 import numpy as np
 
-from sqs_core import noise
-from sqs_core.lattice import Lattice, Proposal
-from sqs_core.noise import Purpose
-from sqs_core.sampling import Floats, Ids
+from sqs_core.method import noise
+from sqs_core.method.lattice import Lattice, Proposal
+from sqs_core.method.noise import Purpose
+from sqs_core.method.sampling import Floats, Ids
 
 
 class Draws(Protocol):

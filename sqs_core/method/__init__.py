@@ -1,0 +1,1 @@
+"""The maths of docs/method.md, in numpy, with no I/O and no clock."""

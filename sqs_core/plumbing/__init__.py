@@ -1,0 +1,1 @@
+"""What the commands and the servers share, and has nothing to do with speculation."""
