@@ -109,7 +109,7 @@ class Driver:
         tools = {name: getattr(options, name) for name in ("tools", "tool_choice", "parallel_tool_calls")}
         grammar = target.format.grammar(tokens, **tools, json_schema=options.json_schema)
         check_size(grammar)
-        opening = options.opening(target.info, tokens, grammar=grammar, drafts=self.worker is not None, check=check)
+        opening = options.opening(target.info, tokens, grammar=grammar, check=check)
         starts_turn = encoder.is_chat(self.prompt, options.raw) and not options.continue_final_message
         stops = [*options.stop, *encoder.implied_stops(self.prompt)]
         split = options.split_reasoning or options.json_schema is not None  # Only the JSON belongs in the text.

@@ -6,7 +6,7 @@ import reprlib
 import secrets
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
@@ -151,10 +151,8 @@ class Options:
             return Conformal(self.alpha, self.eta, self.beta)
         return _imported(kind) if ":" in kind else TopK(None if kind == "dense" else self.keep)
 
-    def opening(
-        self, info: Info, prompt: Sequence[int], *, grammar: str = "", drafts: bool = True, check: bool = False
-    ) -> Open:
-        """`drafts` says that the edge has a draft. With `check`, the verifier's info must still be `info`."""
+    def opening(self, info: Info, prompt: Sequence[int], *, grammar: str = "", check: bool = False) -> Open:
+        """With `check`, the verifier's info must still be `info`."""
         if grammar and "grammar" not in info.features:
             name = "tool_choice" if self.json_schema is None else "json_schema"
             raise OptionError(name, f"this {name} needs a grammar, which the verifier lacks: upgrade sqs-sd there")
@@ -163,18 +161,11 @@ class Options:
         sampling = self.sampling
         if sampling.logit_bias and (token := sampling.logit_bias[-1][0]) >= info.vocabulary.size:
             raise InputError(f"logit_bias names token {token}, and the model's ids end at {info.vocabulary.size - 1}")
-        if sampling.temperature and not sampling.top_k:
-            sampling = replace(sampling, top_k=info.max_top_k)
-        if reason := sampling.unsupported_reason(info.max_top_k):
-            raise InputError(reason)
-        mode = Mode[self.scheme.mode or "STREAM"]
-        if mode == Mode.EITHER and (self.must_repeat or self.prediction or not drafts):
-            mode = Mode.STREAM
         scope = int.from_bytes(hashlib.sha256(self.cache_scope.encode()).digest()[:8], "big")
         return Open(
             request_id=secrets.randbits(128),
             target=int(info.target, 16),
-            mode=mode,
+            mode=Mode[self.scheme.mode or "STREAM"],
             seed=secrets.randbits(53) if self.seed is None else self.seed,  # JSON keeps 53 bits exactly.
             vocabulary=info.vocabulary.size,
             resolution=self.resolution,

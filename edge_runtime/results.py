@@ -25,7 +25,6 @@ class Stats:
     reconnects: int = 0
     model: str = ""  # Whose distribution the text has.
     precision: str = ""
-    imposed_top_k: int = 0  # If the request set no top-k and the verifier needs one, the one that it got.
     local_from: int | None = None  # The index of the first token that the draft wrote alone, if any.
     note: str = ""  # Why speculation did not help, or anything else out of the ordinary.
 

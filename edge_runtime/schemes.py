@@ -9,8 +9,8 @@ from sqs_core.errors import InputError
 @dataclass(frozen=True)
 class Scheme:
     name: str
-    mode: Literal["STREAM", "ROUNDS", "EITHER"] | None  # What it asks of the verifier, if it uses one.
-    drafter: Literal["hints", "rounds", "local"] | None  # Under EITHER, rounds replace hints if the verifier says so.
+    mode: Literal["STREAM", "ROUNDS"] | None  # What it asks of the verifier, if it uses one.
+    drafter: Literal["hints", "rounds", "local"] | None
     reads: tuple[str, ...] = ()  # Those of its options that some scheme ignores.
     sparsifier: str = "conformal"  # Or top-k, dense or module:Class.
     cloud_hints: bool = False  # Whether the verifier adds hints of its own. If so, it gains even with no draft.
@@ -33,7 +33,7 @@ _SQS = ("resolution", "budget", "draft_length")
 _CONFORMAL = (*_SQS, "alpha", "eta", "beta")
 
 _TABLE = (
-    AUTO := Scheme("auto", "EITHER", "hints", (*_CONFORMAL, "prediction"), cloud_hints=True),
+    AUTO := Scheme("auto", "STREAM", "hints", ("prediction",), cloud_hints=True),
     COUPLED := Scheme("coupled", "STREAM", "hints"),
     C_SQS := Scheme("c-sqs", "ROUNDS", "rounds", _CONFORMAL),
     Scheme("k-sqs", "ROUNDS", "rounds", (*_SQS, "keep"), "top-k"),
@@ -53,8 +53,6 @@ def scheme_named(name: str) -> Scheme:
     return SCHEMES[name]
 
 
-def reported(scheme: Scheme, mode: str, all_local: bool) -> Scheme:
-    """What a result calls the scheme that wrote it, given the mode that the verifier ran."""
-    if all_local:
-        return LOCAL
-    return scheme if scheme is not AUTO else C_SQS if mode == "ROUNDS" else COUPLED
+def reported(scheme: Scheme, all_local: bool) -> Scheme:
+    """What a result calls the scheme that wrote it."""
+    return LOCAL if all_local else COUPLED if scheme is AUTO else scheme

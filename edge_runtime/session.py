@@ -8,7 +8,6 @@ from edge_runtime.drafting import Connected, Event, Received, Report
 from edge_runtime.options import Options
 from edge_runtime.results import Logprob, Origin, Piece, Result, Stats
 from edge_runtime.text.answer import AnswerParser
-from sqs_core.errors import InputError
 from sqs_core.wire import messages as m
 from sqs_core.wire.codec import Codec
 from sqs_core.wire.combinatorial import proposal_bits
@@ -39,14 +38,13 @@ class Session:
         self.last_token_at = now
         self.notify: Callable[[Event], None] = lambda _: None
         self.stats = Stats(prompt_tokens=opening.prompt_length, model=info.model, precision=info.precision)
-        self.stats.imposed_top_k = 0 if options.top_k else opening.sampling.top_k
         self._parser = parser
         self._deliver = deliver
         self._prediction = tuple(prediction)
         self._pieces: list[Piece] = []
         self._started_at = now
         self._first_count = 0  # Tokens that came in the first message.
-        self._codec = Codec(opening.vocabulary, opening.resolution, logprobs=opening.logprobs)
+        self._codec = Codec(opening.vocabulary, opening.resolution, opening.logprobs)
         self._write: Callable[[bytes], None] | None = None
         self._connection = 0
         self._handshake: list[Event] = []
@@ -64,23 +62,18 @@ class Session:
         for event in self._handshake:
             notify(event)
 
-    def connect(self, version: int, write: Callable[[bytes], None], *, after_failure: bool = False) -> None:
+    def connect(self, write: Callable[[bytes], None], *, after_failure: bool = False) -> None:
         opening = self.resumed()
-        if version == 1 and opening.scope:
-            raise InputError("cache_scope needs protocol 2: upgrade sqs-sd on the verifier")
-        if version == 1 and (opening.digest or opening.grammar or opening.logprobs is not None):
-            raise ProtocolError(Code.WRONG_TARGET, "the verifier has gone back to protocol 1")
         self.stats.reconnects += after_failure
-        self._codec = replace(self._codec, version=version)
         self._write = write
         self._connection += 1
         self._mode = opening.mode
         self._round = []
         self.ready = False
         self.send(self._connection, opening)
-        if version > 1 and opening.cloud_hints and self._prediction:
+        if opening.cloud_hints and self._prediction:
             self.send(self._connection, m.Prediction(self._prediction))
-        self._handshake = [Connected(self._connection, version)]
+        self._handshake = [Connected(self._connection)]
         self.notify(self._handshake[-1])
 
     def disconnect(self) -> None:
@@ -114,10 +107,7 @@ class Session:
         match message := self._codec.decode(frame):
             case m.Failure():
                 raise ProtocolError(message.code, message.reason, message.retry_ms / 1000)
-            case m.Ready() if not self.ready and self.opening.mode in (m.Mode.EITHER, message.mode):
-                if self.opening.mode == m.Mode.EITHER:
-                    self.opening = replace(self.opening, mode=message.mode)
-                    self._mode = message.mode
+            case m.Ready() if not self.ready and message.mode == self.opening.mode:
                 self.ready = True
                 self._handshake.append(Received(message, (), now))
                 self.notify(self._handshake[-1])
@@ -183,7 +173,7 @@ class Session:
             text="".join(piece.text for piece in pieces),
             token_ids=self.answer,
             finish_reason="length" if not stopped else "tool_calls" if calls else "stop",
-            scheme=schemes.reported(self.options.scheme, self.opening.mode.name, self.stats.local_from == 0).name,
+            scheme=schemes.reported(self.options.scheme, self.stats.local_from == 0).name,
             seed=self.opening.seed,
             stats=self.stats,
             reasoning="".join(piece.reasoning for piece in pieces),

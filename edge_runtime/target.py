@@ -55,8 +55,8 @@ class TargetCache:
         async with self._lock:
             if self.current is None and not refresh:
                 with suppress(*_UNUSABLE):
-                    if (info := Info.from_json(json.loads(_read(self._info_path)))).digest:
-                        self.current = await asyncio.to_thread(_cached, info)
+                    info = Info.from_json(json.loads(_read(self._info_path)))
+                    self.current = await asyncio.to_thread(_cached, info)
             if self.current is None or refresh:
                 self.current = await self._fetch()
                 self.confirmed = True
@@ -92,15 +92,13 @@ def _cached(info: Info) -> Target:
 
 
 def _parse(info: Info, body: bytes) -> Target:
-    if info.tokenizer_sha256 not in ("", _sha256(body)):
+    if info.tokenizer_sha256 != _sha256(body):
         raise ValueError("its hash is not the one that /v1/info gives")
     return Target(info, Tokenizer.from_buffer(body))
 
 
 def _tokenizer_path(info: Info) -> Path:
-    """A verifier of protocol 1 gives no hash, so there the name covers all else that it says of its tokens."""
-    name = info.tokenizer_sha256 or _sha256(f"{info.model} {info.target} {info.vocabulary}".encode())
-    return cache_folder() / "tokenizers" / f"{name}.json.gz"
+    return cache_folder() / "tokenizers" / f"{info.tokenizer_sha256}.json.gz"
 
 
 def _sha256(data: bytes) -> str:

@@ -23,10 +23,8 @@ from sqs_bench.verifier import running_replay, running_verifier
 from sqs_core.errors import InputError, LinkError
 from sqs_core.method.sampling import Sampling
 from sqs_core.model.store import obtain
-from sqs_core.plumbing.terminal import note
 from sqs_core.wire import messages as m
 from sqs_core.wire.codec import Codec
-from sqs_core.wire.info import Info
 
 Run = dict[str, Any]  # What `Edge.run` measured. It goes into the JSON as it is.
 
@@ -45,12 +43,12 @@ class Pair:
 class Edge:
     """A client on a link of its own. Its cache scope is new, so the verifier remembers nothing that could serve it."""
 
-    def __init__(self, client: AsyncClient, link: str, emulator: Emulator | None, scoped: bool) -> None:
+    def __init__(self, client: AsyncClient, link: str, emulator: Emulator | None) -> None:
         self.client = client
         self.draft_step_s = 0.0
         self._link = link
         self._emulator = emulator
-        self._scope = secrets.token_hex(8) if scoped else None
+        self._scope = secrets.token_hex(8)
 
     async def run(
         self, prompt: Prompt, show: Callable[[Piece], None] | None = None, *, subscope: str = "", **options: Any
@@ -171,7 +169,7 @@ class Rig:
             await client.room([0], scheme="cloud")  # The tokenizer would take minutes over the slowest links.
             if emulator:
                 emulator.profile = profile or PRESETS[link]
-            edge = Edge(client, link, emulator, scoped=not self._target or _has_scopes(self._target.info))
+            edge = Edge(client, link, emulator)
             if drafts and self._draft:
                 # Hints never wait for the draft to load, but the draft alone does.
                 await client.generate(**self._warm_up, scheme=scheme)
@@ -184,16 +182,12 @@ class Rig:
         assert self._http is not None
         size = self.target.info.vocabulary.size
         opening = m.Open(0, int(self.target.info.target, 16), m.Mode.STREAM, 0, size, 1, 2, 1, (0,), Sampling(0))
-        async with await self._http.connect(1) as socket:
+        async with await self._http.connect() as socket:
             await socket.send_bytes(Codec(size).encode(opening))
             reply = Codec(size).decode(await socket.receive_bytes())
         if not isinstance(reply, m.Ready):
             raise LinkError(f"the verifier did not state its costs: {reply}")
         return reply
-
-
-def _has_scopes(info: Info) -> bool:
-    return max(info.protocol_versions) > 1
 
 
 @asynccontextmanager
@@ -213,10 +207,6 @@ async def assemble(pair: Pair, links: Sequence[str], *, schemas: bool = False) -
             http = Http(url, os.environ.get("SQS_API_KEY"), None, defaults.PATIENCE_S / 6)
             stack.push_async_callback(http.close)
             await rig.use_live(http)
-            if rig.target.info.limits.get("kept_caches") and not _has_scopes(rig.target.info):
-                caution = "this verifier keeps caches, so first tokens are early: start it with --keep-caches 0"
-                rig.facts["caution"] = caution
-                note(f"warning: {caution}")
         pinned = machine.pin(os.getpid(), edge_cores) and edge_cores != cloud_cores
         stack.callback(machine.pin, os.getpid(), cores)
         placing = f"{len(edge_cores)} for the edge" + f" and {len(cloud_cores)} for the verifier" * (not pair.cloud)

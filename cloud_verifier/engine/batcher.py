@@ -12,7 +12,7 @@ from cloud_verifier.engine.costs import PassCosts
 from cloud_verifier.engine.hints.ranking import MIN_CHANCE, Hint, likeliest
 from cloud_verifier.engine.masks import MaskJob
 from cloud_verifier.engine.request import Decision, Request
-from sqs_core.wire.messages import MAX_ROUND, Mode, Source, Tokens, Verdict
+from sqs_core.wire.messages import MAX_ROUND, Source, Tokens, Verdict
 
 Batch = dict[Request, Rows]
 Decisions = dict[Request, Decision]
@@ -85,13 +85,6 @@ class Batcher:
             self._leaving[request] = park
         else:
             self._return_cache(request, park)
-
-    def advice(self) -> Mode:
-        """Rounds give more tokens a pass, which wins when requests queue anyway and a row costs little."""
-        rows = self._backend.max_requests
-        saturated = sum(request.ready for request in self.requests) >= 2 * rows * self._backend.stages
-        cheap = self.costs.seconds(4 * rows) < 1.5 * self.costs.seconds(rows)
-        return Mode.ROUNDS if saturated and cheap else Mode.STREAM
 
     def mask_jobs(self) -> list[tuple[Request, MaskJob]]:
         """Each is handed out once."""

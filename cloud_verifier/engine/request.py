@@ -38,9 +38,9 @@ class Decision(NamedTuple):
     logprobs: Sequence[m.TokenLogprobs] = ()
 
 
-def read_open(frame: bytes, info: Info, version: int = 1) -> m.Open:
+def read_open(frame: bytes, info: Info) -> m.Open:
     """Decode a request's first frame, and check it against the target."""
-    opening = Codec(info.vocabulary.size, version=version).decode(frame) if type_of(frame) in (m.Open, None) else None
+    opening = Codec(info.vocabulary.size).decode(frame) if type_of(frame) in (m.Open, None) else None
     if not isinstance(opening, m.Open):
         raise ProtocolError(Code.OUT_OF_ORDER, "the first message must be Open")
     if opening.target != int(info.target, 16) or opening.vocabulary != info.vocabulary.size:
@@ -53,29 +53,19 @@ def read_open(frame: bytes, info: Info, version: int = 1) -> m.Open:
         )
     if opening.prompt_length > (most := info.longest_prompt):
         raise ProtocolError(Code.TOO_LARGE, f"a prompt of {opening.prompt_length} tokens is over the limit of {most}")
-    if reason := opening.sampling.unsupported_reason(info.max_top_k):
-        raise ProtocolError(Code.INVALID_REQUEST, reason)
     if opening.grammar and opening.ignore_eos:
         raise ProtocolError(Code.INVALID_REQUEST, "ignore_eos cannot go with a grammar: nothing can follow its end")
     return opening
 
 
 class Request:
-    def __init__(
-        self,
-        opening: m.Open,
-        info: Info,
-        mode: m.Mode,
-        owner: int = 0,
-        version: int = 1,
-        memory: HintMemory | None = None,
-    ) -> None:
+    def __init__(self, opening: m.Open, info: Info, owner: int = 0, memory: HintMemory | None = None) -> None:
         """With no `memory`, the cloud's hints learn from this request alone."""
         self.opening = opening
         self.number = next(_numbers)
         self.owner = owner  # The API key.
         self.scope = Scope(owner, opening.scope)
-        self.codec = Codec(opening.vocabulary, opening.resolution, version, opening.logprobs)
+        self.codec = Codec(opening.vocabulary, opening.resolution, opening.logprobs)
         self.tokens = list(opening.tokens)
         self.finish = m.Finish.NO
         self.unsent = deque[m.Downlink]()
@@ -83,11 +73,11 @@ class Request:
         self.cached = 0  # How many of the tokens are in the lease's cache.
         self.last_pass = -1
         self.last_pass_at = 0.0
-        self._streams = mode == m.Mode.STREAM
+        self._streams = opening.mode != m.Mode.ROUNDS
         self._keys: list[int] = []
         self._keys_from = 0
         self._ends = () if opening.ignore_eos else info.vocabulary.end_tokens
-        self._prefix_hash = text_hash(self.tokens) if mode == m.Mode.ROUNDS else 0
+        self._prefix_hash = 0 if self._streams else text_hash(self.tokens)
         self._round: list[Proposal] = []
         self._round_complete = False
         self._evicted = False

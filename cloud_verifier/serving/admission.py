@@ -26,7 +26,7 @@ class Admission:
 
     def check_key(self, owner: int) -> None:
         most = self._limits.requests_per_key
-        if sum(each.owner == owner and each.counts_as_request for each in self._conversations) >= most:
+        if sum(each.owner == owner and each.has_request for each in self._conversations) >= most:
             raise RefusedError(429, f"this key is at its limit of {most} requests at once")
 
     @contextmanager
@@ -36,8 +36,6 @@ class Admission:
         oldest = self._longest_idle(now) if full else None
         if full and not oldest:
             raise RefusedError(503, f"the verifier is at its limit of {self._limits.connections} connections")
-        if conversation.version == 1:
-            self.check_key(conversation.owner)
         if oldest:
             oldest.close_when_idle()
         self._conversations.add(conversation)

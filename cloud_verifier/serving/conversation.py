@@ -44,12 +44,11 @@ class _Answer:
 
 
 class Conversation:
-    """Version 1 has one request. Version 2 has one after another, and only the newest can be under way."""
+    """Requests come one after another, and only the newest can be under way."""
 
-    def __init__(self, shared: Shared, owner: int, version: int, may_open: Callable[[], None], now: float) -> None:
-        """`may_open` raises if a request of version 2 must be refused. Version 1 is checked at its handshake."""
+    def __init__(self, shared: Shared, owner: int, may_open: Callable[[], None], now: float) -> None:
+        """`may_open` raises if a request must be refused."""
         self.owner = owner
-        self.version = version
         self.changed = asyncio.Event()  # Set when `next_frame`, `deadline` or `over` may have changed.
         self.used = False  # Whether an Open has come.
         self.active_at = now  # When an Open last came, or a frame last left.
@@ -58,9 +57,9 @@ class Conversation:
         self._scheduler = shared.scheduler
         self._metrics = shared.metrics
         self._may_open = may_open
-        self._codec = Codec(shared.info.vocabulary.size, version=version)
-        self._answers = deque([_Answer(now)] if version == 1 else [])
-        self._closing = version == 1
+        self._codec = Codec(shared.info.vocabulary.size)
+        self._answers = deque[_Answer]()
+        self._closing = False
         self._ignores_frames = False  # After one that broke the protocol.
 
     @property
@@ -73,15 +72,13 @@ class Conversation:
         return self._closing and self.idle
 
     @property
-    def counts_as_request(self) -> bool:
-        return not self.idle if self.version == 1 else self._live is not None
+    def has_request(self) -> bool:
+        return self._live is not None
 
     @property
     def deadline(self) -> float:
         """When to call `expire`."""
-        if self.idle:
-            return self.active_at + self._limits.idle_socket_s
-        return self.active_at + (self._limits.idle_s if self.used else self._limits.open_s)
+        return self.active_at + (self._limits.idle_socket_s if self.idle else self._limits.idle_s)
 
     def receive(self, frame: bytes, now: float) -> None:
         """Raises `ConnectionError` if the socket must close at once."""
@@ -89,15 +86,14 @@ class Conversation:
         if self._ignores_frames or self.over:
             return
         kind = type_of(frame)
-        starts_request = not self.used if self.version == 1 else kind is m.Open
         try:
-            if starts_request:
+            if kind is m.Open:
                 self._open(frame, now)
             elif request := self._live:
                 if kind is m.Hints:
                     self._charge_hints(self._answers[-1], now)
                 self._scheduler.receive(request, frame, now)
-            elif self.version > 1 and kind not in _UPLINK:
+            elif kind not in _UPLINK:
                 raise malformed("it is no message that an edge sends")
         except ProtocolError as error:
             self.fail(error, now)
@@ -108,9 +104,9 @@ class Conversation:
             self._scheduler.fail(request, error)
         elif self._answers and not self._answers[-1].request and not self._answers[-1].unsent:
             self._answers[-1].unsent.append(failure_message(error))
-        elif error.code == Code.MALFORMED and self.version > 1 and not self._ignores_frames:
+        elif error.code == Code.MALFORMED and not self._ignores_frames:
             self._answers.append(_Answer(now, unsent=deque([failure_message(error)])))
-        if error.code == Code.MALFORMED or self.version == 1:
+        if error.code == Code.MALFORMED:
             self._ignores_frames = True
             self.close_when_idle()
         self.changed.set()
@@ -140,8 +136,6 @@ class Conversation:
         self.active_at = now
         if self.idle:
             self.close_when_idle()
-        elif not self.used:
-            self.fail(ProtocolError(Code.IDLE, f"no Open came within {self._limits.open_s:g} s", retry_after=0.1), now)
         elif (request := self._live) and not request.wants_pass:
             self.fail(ProtocolError(Code.IDLE, f"no round came for {self._limits.idle_s:g} s", retry_after=0.1), now)
 
@@ -165,16 +159,14 @@ class Conversation:
     def _open(self, frame: bytes, now: float) -> None:
         self.used = True
         self.active_at = now
-        if self.version > 1:
-            if len(self._answers) >= _MAX_UNANSWERED:
-                raise ConnectionError("the edge does not read its answers")
-            if self._live:
-                self.fail(ProtocolError(Code.OUT_OF_ORDER, "another Open came, with no Cancel before it"), now)
-            self._answers.append(_Answer(now))
-            self._may_open()
-        answer = self._answers[-1]
-        opening = read_open(frame, self._info, self.version)
-        answer.request = self._scheduler.admit(opening, self._info, self.owner, self.version, self.changed)
+        if len(self._answers) >= _MAX_UNANSWERED:
+            raise ConnectionError("the edge does not read its answers")
+        if self._live:
+            self.fail(ProtocolError(Code.OUT_OF_ORDER, "another Open came, with no Cancel before it"), now)
+        self._answers.append(answer := _Answer(now))
+        self._may_open()
+        opening = read_open(frame, self._info)
+        answer.request = self._scheduler.admit(opening, self._info, self.owner, self.changed)
         answer.unsent = answer.request.unsent
         answer.admitted_at = now
 
@@ -193,4 +185,4 @@ class Conversation:
             opening = request.opening
             fields |= {"request": f"{opening.request_id:032x}", "mode": request.mode.name.lower()}
             fields |= {"prompt_tokens": opening.prompt_length, "tokens": len(request.tokens) - len(opening.tokens)}
-        _log.info("request", extra={"fields": fields | {"protocol": self.version}})
+        _log.info("request", extra={"fields": fields})

@@ -14,7 +14,6 @@ class Limits:
     hint_frames_per_s: int = 400  # For each request, with a burst of as many again.
     grammar_s: float = 5  # How long a grammar may take to compile, or to mask the rows of one pass.
     idle_s: float = 120  # How long a request may keep the verifier waiting for a round.
-    open_s: float = 30  # How long a socket of version 1 may take to send Open.
-    idle_socket_s: float = 600  # How long one of version 2 is kept with no request.
+    idle_socket_s: float = 600  # How long a socket is kept with no request.
     heartbeat_s: float = 30  # A silent edge is pinged this often, and has half as long to answer.
     drain_s: float = 30  # How long requests may run on after SIGTERM.

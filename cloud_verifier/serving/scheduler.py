@@ -58,7 +58,7 @@ class Scheduler:
         self._mask_seconds: dict[Request, float] = {}  # What each one's latest job took.
         metrics.watch(self._batchers)
 
-    def admit(self, opening: m.Open, info: Info, owner: int, version: int, changed: asyncio.Event) -> Request:
+    def admit(self, opening: m.Open, info: Info, owner: int, changed: asyncio.Event) -> Request:
         """Start a request. `changed` is set whenever it has unsent messages."""
         with self._lock:
             for old in self._active:
@@ -67,8 +67,7 @@ class Scheduler:
                     self.fail(old, replaced, park=True)
                     break
             batcher = self._choose_rank(opening, owner)
-            mode = batcher.advice() if opening.mode == m.Mode.EITHER else opening.mode
-            request = Request(opening, info, mode, owner, version, self._hint_memory)
+            request = Request(opening, info, owner, self._hint_memory)
             batcher.add(request)
             rows = min(len(batcher.requests), self._backend.max_requests)
             seconds = batcher.costs.seconds(rows), batcher.costs.row_seconds(rows)

@@ -82,7 +82,7 @@ class Verifier:
         limits = replace(self._limits, cache_bytes=budget, prompt_tokens=min(self._limits.prompt_tokens, context - 1))
         info = replace(backend.info, context_length=context, limits=asdict(limits) | _WIRE_LIMITS)
         features = ("grammar", "logprobs") if info.vocabulary.end_tokens else ("logprobs",)
-        info = replace(info, protocol_versions=tuple(range(1, m.VERSION + 1)), features=features)
+        info = replace(info, features=features)
         info = info.with_digest(backend.tokenizer_json.encode())
         scheduler = Scheduler(backend, measured, limits, self._metrics, len(self._keys))
         shared = Shared(info, limits, scheduler, self._metrics)
@@ -169,9 +169,10 @@ class Verifier:
         owner = self._owner(request)
         shared = self._serving().shared
         socket = Socket(self._limits)
-        version = 2 if socket.can_prepare(request).protocol == m.SUBPROTOCOL else 1
+        if socket.can_prepare(request).protocol != m.SUBPROTOCOL:  # Protocol 1 had no subprotocol.
+            raise RefusedError(426, m.version_mismatch(edge=1))
         now = time.monotonic()
-        conversation = Conversation(shared, owner, version, partial(self._check_open, owner), now)
+        conversation = Conversation(shared, owner, partial(self._check_open, owner), now)
         with self._admission.hold_slot(conversation, now):
             await socket.prepare(request)
             await serve_socket(conversation, socket, self._throttle)

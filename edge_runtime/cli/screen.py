@@ -80,8 +80,6 @@ def summary(result: Result) -> str:
         parts.append(f"{stats.uplink_bits / stats.tokens:.0f} bits of drafts a token")
     if stats.reconnects:
         parts.append(f"{stats.reconnects} reconnects")
-    if stats.imposed_top_k:
-        parts.append(f"top-k {stats.imposed_top_k} (the verifier's limit)")
     if stats.local_from is not None:
         parts.append(f"the draft alone from token {stats.local_from + 1}")
     line = f"[{result.scheme}] {stats.model} in {stats.precision}: {', '.join(parts)}"

@@ -109,8 +109,7 @@ class Contest:
         return f"{rate:.1f} tokens/s, {rate / self.plain_rate:.2f}× the cloud alone{_details(runs)}"
 
     def _answers(self, draft: str, scheme: Scheme) -> list[Stats]:
-        has_scopes = max(self.target.info.protocol_versions) > 1  # A verifier with none has no hints to copy, either.
-        scope = secrets.token_hex(8) if has_scopes else ""
+        scope = secrets.token_hex(8)
         with Client(**{**self.settings, "draft": draft}) as client:
             client.load_draft()
             return [_answer(client, prompt, scheme, self.seed, _CONTEST_TOKENS, scope) for prompt in _CONTEST_PROMPTS]

@@ -10,7 +10,6 @@ class Connected(NamedTuple):
     """A new connection has begun, and the cloud has forgotten all but the committed text."""
 
     number: int
-    version: int
 
 
 class Received(NamedTuple):

@@ -53,7 +53,6 @@ class HintDrafter:
     def handle(self, event: Event) -> None:
         if isinstance(event, Connected):
             self._pace = None
-            self._codec = Codec(self._opening.vocabulary, version=event.version)
             self._sent += m.HINT_MEMORY + 1  # Everything sent so far is now too old to refer to.
         elif isinstance(event.message, m.Ready):
             self._pace = Pace(self._timing, event.at)
@@ -172,7 +171,7 @@ class HintDrafter:
         """A cloud with hints of its own makes the guesses that no step has confirmed, and sooner."""
         if node.parent is None or self._held(node):
             return False
-        return node.parent.logits is not None or not (self._opening.cloud_hints and self._codec.version > 1)
+        return node.parent.logits is not None or not self._opening.cloud_hints
 
     def _held(self, node: Node) -> bool:
         """Whether the cloud holds this hint, and will for as long as one frame takes."""

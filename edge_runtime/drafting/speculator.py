@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 
 from edge_runtime.drafting import Connected, Drafter, Event, Output, Received, Report
 from edge_runtime.drafting.hints import HintDrafter
@@ -106,7 +105,7 @@ class Speculator:
         return self._tree.guarded() if self._tree and isinstance(self._drafter, HintDrafter) else nullcontext()
 
     def _catch_up(self) -> tuple[Drafter, Tree]:
-        drafter = self._drafter = self._drafter or self._new_drafter(self._opening.mode)
+        drafter = self._drafter = self._drafter or self._new_drafter()
         while self.events:
             match event := self.events.popleft():
                 case Connected(number=number):
@@ -114,8 +113,6 @@ class Speculator:
                 case Received(message=m.Ready() as ready):
                     self._timing.target_pass = max(ready.pass_us, 1) / 1e6
                     self._timing.row = ready.row_us / 1e6
-                    if ready.mode == m.Mode.ROUNDS and isinstance(drafter, HintDrafter):
-                        drafter = self._drafter = self._new_drafter(ready.mode)
                 case Received():
                     self._compile_grammar()
             with self._contained():
@@ -123,12 +120,11 @@ class Speculator:
         assert self._tree is not None
         return drafter, self._tree
 
-    def _new_drafter(self, mode: m.Mode) -> Drafter:
+    def _new_drafter(self) -> Drafter:
         options = self._options
         uses_cloud = options.scheme.uses_cloud
-        for_hints = uses_cloud and mode != m.Mode.ROUNDS
+        for_hints = uses_cloud and self._opening.mode != m.Mode.ROUNDS
         repeatable = self._text_depends_on_draft if uses_cloud else self._opening.repeatable
-        self.release()
         text = self._foreign() if self._foreign else None
         opening = text.opening(self._opening) if text else self._opening
         pooled = self._pooled = self._trees.take(opening, for_hints, repeatable)
@@ -138,7 +134,4 @@ class Speculator:
             return LocalDrafter(tree, self._opening)
         if for_hints:
             return HintDrafter(tree, self._opening, self._end_tokens, self._timing)
-        if options.sparsifier is None:  # The verifier chose rounds. A chat keeps its tree, which carries β on.
-            pooled.sparsifier = pooled.sparsifier or options.chosen_sparsifier()
-            options = replace(options, sparsifier=pooled.sparsifier)
         return RoundDrafter(tree, self._opening, self._end_tokens, self._timing, options)

@@ -22,7 +22,7 @@ from edge_runtime.endpoint.requests import B, Generation, parse
 from edge_runtime.endpoint.responses.reply import ResponsesReply
 from edge_runtime.endpoint.responses.request import STATELESS, ResponsesBody
 from edge_runtime.runtime import Runtime
-from sqs_core.errors import InputError, SqsError
+from sqs_core.errors import SqsError
 from sqs_core.plumbing.web.access import RefusedError, refuse_foreign
 from sqs_core.plumbing.web.keys import Keys
 
@@ -52,8 +52,6 @@ class Endpoint:
         self._running = set[asyncio.Task[Any]]()
         self._stopping = False
         self._monitor = Monitor(lambda: len(self._running))
-        if len(keys) > 1 and not self._verifier_has_scopes():
-            raise InputError("several keys need a verifier that keeps their caches apart: upgrade sqs-sd on it")
         self.app = web.Application(middlewares=[self._guard], client_max_size=_MAX_BODY)
         self.app.on_response_prepare.append(self._allow_origin)
         router = self.app.router
@@ -128,10 +126,6 @@ class Endpoint:
         target = self._runtime.targets.current
         return target.info.model if target else self._first_model
 
-    def _verifier_has_scopes(self) -> bool:
-        target = self._runtime.targets.current
-        return target is None or max(target.info.protocol_versions) > 1
-
     async def _answer(self, kind: type[B], reply_kind: type[Reply[B]], request: web.Request) -> web.StreamResponse:
         record = _record.get()
         record.field_names = kind.field_names
@@ -161,8 +155,7 @@ class Endpoint:
     def _merged(self, given: Json, key: int) -> Json:
         options = self._options | {name: value for name, value in given.items() if value is not None}
         options["template_options"] = self._options.get("template_options", {}) | given["template_options"]
-        # A lone key has nobody here to be kept apart from, so it may use a verifier that has no scopes.
-        if key and (len(self._keys) > 1 or self._verifier_has_scopes()):
+        if key:
             options["cache_scope"] = self._scopes[key - 1]
         return options
 

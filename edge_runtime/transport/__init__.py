@@ -40,7 +40,7 @@ class Transport:
             self._idle = [socket for socket in self._idle if socket.reusable]
             idle = self._idle.pop() if self._idle and not failed else None
             try:
-                return await self._carry(session, idle or await self._connect(session), retry, failed)
+                return await self._carry(session, idle or await self._connect(), retry, failed)
             except (TransientError, ProtocolError) as error:
                 if not error.retry_after and (isinstance(error, ProtocolError) or not self._http.reached):
                     raise
@@ -51,8 +51,8 @@ class Transport:
                 await retry.wait(error)
                 failed = True
 
-    async def _connect(self, session: Session) -> Socket:
-        socket = Socket(await self._http.connect(max(session.info.protocol_versions)), self._timing)
+    async def _connect(self) -> Socket:
+        socket = Socket(await self._http.connect(), self._timing)
         task = asyncio.create_task(socket.run(self._http.heartbeat_s))
         task.add_done_callback(self._tasks.discard)
         self._tasks.add(task)
@@ -60,7 +60,7 @@ class Transport:
 
     async def _carry(self, session: Session, socket: Socket, retry: Retry, after_failure: bool) -> None:
         try:
-            session.connect(socket.version, socket.send, after_failure=after_failure)
+            session.connect(socket.send, after_failure=after_failure)
             while not session.finish:
                 was_ready = session.ready
                 session.receive(await socket.receive(), perf_counter())

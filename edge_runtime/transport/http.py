@@ -16,7 +16,7 @@ from sqs_core.errors import InputError, LinkError
 from sqs_core.plumbing.web.access import is_loopback
 from sqs_core.plumbing.web.keys import clean_key
 from sqs_core.wire.info import Info
-from sqs_core.wire.messages import MAX_FRAME, REASON_HEADER, SUBPROTOCOL, VERSION
+from sqs_core.wire.messages import MAX_FRAME, REASON_HEADER, SUBPROTOCOL, VERSION, version_mismatch
 
 _URL_SCHEMES = {"http": "http", "https": "https", "ws": "http", "wss": "https"}
 _TRANSIENT_STATUSES = (429, 502, 503, 504)
@@ -75,24 +75,26 @@ class Http:
     async def info(self) -> Info:
         try:
             fields = json.loads(await self.get("v1/info"))
-            if (lowest := min(fields["protocol_versions"])) > VERSION:
-                raise LinkError(f"the verifier needs protocol {lowest}, not {VERSION}: upgrade sqs-sd on this machine")
+            if VERSION not in (versions := fields["protocol_versions"]):
+                raise LinkError(version_mismatch(verifier=int(max(versions))))
             return Info.from_json(fields)
         except (ValueError, KeyError, TypeError):
             raise LinkError(f"{self.url} answers, but not as sqs-cloud does: check the URL") from None
 
-    async def connect(self, version: int) -> aiohttp.ClientWebSocketResponse:
-        """Offer the protocols up to `version`."""
+    async def connect(self) -> aiohttp.ClientWebSocketResponse:
         with self._translated():
             socket: aiohttp.ClientWebSocketResponse = await self._http().ws_connect(
                 self.url / "v1/generate",
-                protocols=[SUBPROTOCOL] if version > 1 else [],
+                protocols=[SUBPROTOCOL],
                 autoping=False,  # `Socket` times pongs.
                 max_msg_size=MAX_FRAME,
                 timeout=aiohttp.ClientWSTimeout(ws_close=1),
                 **self._options,
             )
-            return socket
+        if socket.protocol != SUBPROTOCOL:  # Protocol 1 had no subprotocol.
+            await socket.close()
+            raise LinkError(version_mismatch(verifier=1))
+        return socket
 
     def _http(self) -> aiohttp.ClientSession:
         if self._closed:

@@ -14,15 +14,14 @@ from sqs_core.wire.codec import Codec, is_last, type_of
 from sqs_core.wire.errors import malformed
 
 _SLOWEST_UPLINK = 500  # Bytes a second. A ping queues behind a long Open, and must be given time to.
-_CANCEL = Codec(2, version=2).encode(m.Cancel())
+_CANCEL = Codec(2).encode(m.Cancel())
 
 
 class Socket:
-    """It carries one request at a time: in protocol 1 only one, and in protocol 2 one after another."""
+    """It carries one request after another."""
 
     def __init__(self, socket: ClientWebSocketResponse, timing: Timing) -> None:
-        self.version = 2 if socket.protocol == m.SUBPROTOCOL else 1
-        self.reusable = self.version > 1
+        self.reusable = True
         self._socket = socket
         self._timing = timing
         self._inbox = asyncio.Queue[bytes | SqsError]()

@@ -61,7 +61,7 @@ def _engine(backend: Paused, length: int, passes: int) -> Iterator[None]:
     batcher = Batcher(backend, PassCosts({1: 1, 2: 1}), Caches(backend, backend.reserve(), 0, backend.release))
     edges = {}
     for number in range(backend.streams):
-        batcher.add(request := Request(opening(number, length), backend.info, m.Mode.STREAM))
+        batcher.add(request := Request(opening(number, length), backend.info))
         edges[request] = Edge(request.opening, DEPTH, None)
     while len(backend.gaps) < _WARM_UP + passes:
         started = time.perf_counter()

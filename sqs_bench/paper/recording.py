@@ -59,7 +59,7 @@ class Recording:
 
     @property
     def sampling(self) -> Sampling:
-        return Sampling(self.temperature, top_k=self.info.max_top_k if self.temperature else 0)
+        return Sampling(self.temperature)
 
 
 def request(seed: int, temperature: float, length: int) -> dict[str, Any]:
@@ -99,7 +99,7 @@ class _Loaded:
         answers: dict[Request, Answer] = {}
         for prompt, own in zip(prompts, options, strict=True):
             opening = replace(Options.given({**own, "scheme": "cloud"}).opening(info, prompt), logprobs=_TOP)
-            batcher.add(added := Request(opening, info, m.Mode.STREAM, version=m.VERSION))
+            batcher.add(added := Request(opening, info))
             answers[added] = []
         while batch := batcher.next_batch(0):
             batcher.commit(batch, run_pass(self._backend, batch), 1.0, 0)

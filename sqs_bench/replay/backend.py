@@ -71,7 +71,7 @@ class ReplayBackend(Backend):
         )
         self._pass_s = pace.pass_ms / 1000
         self._row_s = pace.row_ms / 1000
-        self._sampling = Sampling(trace.temperature, top_k=trace.info.max_top_k if trace.temperature else 0)
+        self._sampling = Sampling(trace.temperature)
         self._answers = {answer.seed: answer for answer in (*trace.answers, trace.warm_up)}
         # A noise key names one position of one seed's text.
         self._positions: dict[int, _Position] = {}

@@ -94,7 +94,7 @@ def serve(batcher: Batcher, backend: Backend, streams: int, passes: int, pass_s:
     random = np.random.default_rng(0)
     edges = {}
     for number in range(streams):
-        batcher.add(request := Request(opening(number, 1), backend.info, m.Mode.STREAM))
+        batcher.add(request := Request(opening(number, 1), backend.info))
         edges[request] = Edge(request.opening, _DEPTH, random)
     now = 0.0
     for _ in range(passes):

@@ -81,7 +81,7 @@ class Simulation:
         self._masker = Masker(backend.tokenizer_json, info.vocabulary) if opening.grammar else None
 
     def run(self) -> Outcome:
-        self._session.connect(m.VERSION, self._uplink)
+        self._session.connect(self._uplink)
         while not self._session.finish:
             self._run_cloud()
             self._run_edge()
@@ -133,11 +133,10 @@ class Simulation:
 
     def _admit(self, frame: bytes) -> None:
         info = self._backend.info
-        opening = read_open(frame, info, m.VERSION)
-        mode = m.Mode.ROUNDS if opening.mode == m.Mode.EITHER else opening.mode
-        self._request = Request(opening, info, mode, version=m.VERSION)
+        opening = read_open(frame, info)
+        self._request = Request(opening, info)
         self._batcher.add(self._request)
-        self._downlink(m.Ready(mode, round(1e6 * self._timing.target_pass), round(1e6 * self._timing.row)))
+        self._downlink(m.Ready(opening.mode, round(1e6 * self._timing.target_pass), round(1e6 * self._timing.row)))
 
     def _arrives(self, frame: bytes) -> None:
         self._request.receive(frame, self._now)

@@ -17,7 +17,6 @@ from sqs_core.drafting.model import DraftModel
 from sqs_core.method.grammar import Matcher, allowed_ids, apply_mask, only_token
 from sqs_core.method.noise import text_hash
 from sqs_core.method.sampling import Floats, Ids, penalise
-from sqs_core.method.sparsify import Sparsifier
 from sqs_core.model.prefix import shared_prefix
 from sqs_core.model.shortlist import Shortlist
 from sqs_core.wire.messages import Open
@@ -77,7 +76,6 @@ class Tree:
         self.root = Node(0, None, 0, 0)
         self.retired = ""  # Why it runs no more steps, if so.
         self.error: Exception | None = None
-        self.sparsifier: Sparsifier | None = None  # For requests that bring none.
         self.matcher: Matcher | None = None  # The request's place in its grammar.
         self._trunk = 0  # How many of the tokens are cached.
         self._slots: dict[Node, int] = {}  # The cached nodes, in order. There are none until the trunk is whole.

@@ -49,14 +49,6 @@ class Sampling:
     def uses_history(self) -> bool:
         return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
 
-    def unsupported_reason(self, max_top_k: int) -> str:
-        """Why a verifier that sees only its `max_top_k` largest logits (0: all) cannot honour this, or else ""."""
-        if max_top_k and (self.uses_history or self.logit_bias):
-            return f"this verifier sees only the top {max_top_k} tokens, so it cannot apply a penalty or a bias exactly"
-        if max_top_k and self.temperature and not 0 < self.top_k <= max_top_k:
-            return f"this verifier sees only the top {max_top_k} tokens, so top_k must be from 1 to {max_top_k}"
-        return ""
-
 
 def penalise(logits: Floats, sampling: Sampling, history: Sequence[int], prompt_length: int) -> Floats:
     """Apply the bias and the penalties. `history` is every token before this position."""

@@ -17,11 +17,10 @@ _TOP_BITS = 5
 
 @dataclass(frozen=True)
 class Codec:
-    """Holds the socket's version, and the fields of `Open` on which the layout of later frames depends."""
+    """Holds the fields of `Open` on which the layout of later frames depends."""
 
     vocabulary: int
     resolution: int = 1
-    version: int = 1
     logprobs: int | None = None
 
     @property
@@ -29,7 +28,7 @@ class Codec:
         return width(self.vocabulary)
 
     def hint_bits(self, hint: m.Hint) -> int:
-        return (8 if self.version == 1 else 2 * (hint.parent + 1).bit_length() - 1) + self.token_bits + 4
+        return 2 * (hint.parent + 1).bit_length() - 1 + self.token_bits + 4
 
     def encode(self, message: m.Message) -> bytes:
         tag, write, _ = _FORMATS[type(message)]
@@ -42,17 +41,11 @@ class Codec:
         if len(frame) > m.MAX_FRAME:
             raise ProtocolError(Code.TOO_LARGE, f"a frame of {len(frame)} bytes is over the limit of {m.MAX_FRAME}")
         reader = BitReader(frame)
-        if (tag := reader.read(8)) not in _READERS or (self.version == 1 and tag in _SINCE_VERSION_2):
+        if (tag := reader.read(8)) not in _READERS:
             raise malformed(f"there is no message of type {tag:#04x}")
         message = _READERS[tag](self, reader)
         reader.finish()
         return message
-
-    def _write_open(self, writer: BitWriter, message: m.Open) -> None:
-        write_open(writer, message, self.version)
-
-    def _read_open(self, reader: BitReader) -> m.Open:
-        return read_open(reader, self.version)
 
     def _write_draft(self, writer: BitWriter, message: m.Draft) -> None:
         writer.write(message.position, 8)
@@ -70,26 +63,19 @@ class Codec:
 
     def _write_hints(self, writer: BitWriter, message: m.Hints) -> None:
         writer.write(message.anchor, 8)
-        if self.version > 1:
-            writer.write(len(message.hints) - 1, width(m.MAX_HINTS))
+        writer.write(len(message.hints) - 1, width(m.MAX_HINTS))
         for hint in message.hints:
-            if self.version == 1:
-                writer.write(hint.parent, 8)
-            else:
-                writer.write_gamma(hint.parent + 1)
+            writer.write_gamma(hint.parent + 1)
             writer.write(hint.token, self.token_bits)
             writer.write(hint.confidence, 4)
 
     def _read_hints(self, reader: BitReader) -> m.Hints:
         anchor = reader.read(8)
-        if self.version > 1:
-            count = 1 + reader.read(width(m.MAX_HINTS))
-        elif not 1 <= (count := reader.remaining // (8 + self.token_bits + 4)) <= m.MAX_HINTS:
-            raise malformed("the number of hints is out of range")
+        count = 1 + reader.read(width(m.MAX_HINTS))
         return m.Hints(anchor, tuple(self._read_hint(reader) for _ in range(count)))
 
     def _read_hint(self, reader: BitReader) -> m.Hint:
-        parent = reader.read(8) if self.version == 1 else reader.read_gamma(m.HINT_MEMORY + 1, "a hint's parent") - 1
+        parent = reader.read_gamma(m.HINT_MEMORY + 1, "a hint's parent") - 1
         return m.Hint(parent, self._read_token(reader), reader.read(4))
 
     def _write_prediction(self, writer: BitWriter, message: m.Prediction) -> None:
@@ -126,8 +112,7 @@ class Codec:
         writer.write(message.held_ms, 10)
         writer.write(message.frames, 8)
         writer.write_many(message.tokens, self.token_bits)
-        if self.version > 1:
-            writer.write_many(message.sources, _SOURCE_BITS)
+        writer.write_many(message.sources, _SOURCE_BITS)
         self._write_logprobs(writer, message.logprobs)
 
     def _read_tokens(self, reader: BitReader) -> m.Tokens:
@@ -137,8 +122,7 @@ class Codec:
         held_ms = reader.read(10)
         frames = reader.read(8)
         tokens = tuple(self._read_token(reader) for _ in range(count))
-        hinted = count - 1 if self.version > 1 else 0
-        sources = tuple(m.Source(reader.read_within(_SOURCE_BITS, 0, max(m.Source), "a source")) for _ in range(hinted))
+        sources = tuple(m.Source(reader.read(_SOURCE_BITS)) for _ in range(count - 1))
         return m.Tokens(tokens, taken, frames, held_ms, finish, sources, self._read_logprobs(reader, count))
 
     def _write_logprobs(self, writer: BitWriter, entries: Sequence[m.TokenLogprobs]) -> None:
@@ -188,7 +172,7 @@ def _read_logprob(reader: BitReader) -> float:
 _Write = Callable[[Codec, BitWriter, Any], None]
 _Read = Callable[[Codec, BitReader], m.Message]
 _FORMATS: dict[type, tuple[int, _Write, _Read]] = {
-    m.Open: (0x01, Codec._write_open, Codec._read_open),
+    m.Open: (0x01, lambda _, writer, message: write_open(writer, message), lambda _, reader: read_open(reader)),
     m.Draft: (0x02, Codec._write_draft, Codec._read_draft),
     m.Hints: (0x03, Codec._write_hints, Codec._read_hints),
     m.Alone: (0x04, lambda *_: None, lambda *_: m.Alone()),
@@ -199,7 +183,6 @@ _FORMATS: dict[type, tuple[int, _Write, _Read]] = {
     m.Tokens: (0x83, Codec._write_tokens, Codec._read_tokens),
     m.Failure: (0x8F, Codec._write_failure, Codec._read_failure),
 }
-_SINCE_VERSION_2 = (0x05, 0x06)
 _READERS = {tag: read for tag, _, read in _FORMATS.values()}
 _TYPES = {bytes([tag]): kind for kind, (tag, _, _) in _FORMATS.items()}
 

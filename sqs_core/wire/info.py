@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from sqs_core.model.vocabulary import Vocabulary
+from sqs_core.wire.messages import VERSION
 
 
 @dataclass(frozen=True)
@@ -19,13 +20,12 @@ class Info:
     context_length: int
     target: str  # 16 hex digits.
     vocabulary: Vocabulary
-    max_top_k: int = 0  # If not 0, the verifier sees only this many of a row's largest logits.
-    protocol_versions: tuple[int, ...] = (1,)
+    sampling: Mapping[str, float] = field(default_factory=dict)  # The checkpoint's own, by the names of `Sampling`.
+    protocol_versions: tuple[int, ...] = (VERSION,)
     limits: Mapping[str, float] = field(default_factory=dict)
-    # A verifier of version 1 sends none of these.
     tokenizer_sha256: str = ""  # Of the body of GET /v1/tokenizer.
     digest: str = ""  # 16 hex digits, which change with anything here that shapes an edge's request or its result.
-    features: tuple[str, ...] = ()  # Which of "grammar" and "logprobs" an Open may ask for.
+    features: tuple[str, ...] = ()  # "grammar" and "logprobs", which an Open may ask for, and "forget", a route.
 
     @property
     def longest_prompt(self) -> int:
@@ -41,7 +41,7 @@ class Info:
             self.precision,
             self.context_length,
             self.longest_prompt,
-            self.max_top_k,
+            dict(self.sampling),
         ]
         digest = int(hashlib.sha256(json.dumps(covered, sort_keys=True).encode()).hexdigest()[:16], 16)
         return replace(self, tokenizer_sha256=sha256, digest=f"{digest or 1:016x}")  # In Open, 0 asks for no check.
@@ -59,7 +59,7 @@ class Info:
             context_length=int(fields["context_length"]),
             target=f"{int(fields['target'], 16) % 2**64:016x}",
             vocabulary=Vocabulary.from_json(fields["vocabulary"]),
-            max_top_k=int(fields.get("max_top_k", 0)),
+            sampling=dict(fields.get("sampling", {})),
             protocol_versions=tuple(map(int, fields["protocol_versions"])),
             limits=dict(fields["limits"]),
             tokenizer_sha256=bytes.fromhex(fields.get("tokenizer_sha256", "")).hex(),

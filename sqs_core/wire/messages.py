@@ -6,8 +6,8 @@ from enum import IntEnum
 from sqs_core.method.lattice import Proposal
 from sqs_core.method.sampling import Sampling
 
-VERSION = 2  # The highest. Both ends speak every version from 1 up.
-SUBPROTOCOL = "sqs.2"  # A WebSocket that agrees on this speaks version 2, and any other speaks version 1.
+VERSION = 2
+SUBPROTOCOL = "sqs.2"  # Both ends of a WebSocket must agree on it.
 REASON_HEADER = "Sqs-Reason"  # Why an HTTP request was refused. WebSocket clients often cannot read the body.
 MAX_VOCABULARY = 2**19
 MAX_TEXT = 2**18  # Tokens in a prompt and its answer together.
@@ -23,10 +23,15 @@ MAX_HELD_MS = 1023
 MAX_REASON = 1024  # Bytes.
 
 
+def version_mismatch(edge: int = VERSION, verifier: int = VERSION) -> str:
+    older = "the edge" if edge < verifier else "the verifier"
+    return f"the edge speaks protocol {edge} and the verifier protocol {verifier}: upgrade sqs-sd on {older}"
+
+
 class Mode(IntEnum):
     STREAM = 0  # The cloud never waits, and takes hints if there are any.
     ROUNDS = 1  # The cloud waits for each round.
-    EITHER = 2  # The cloud picks, and says which in `Ready`.
+    EITHER = 2  # The verifier picks, and says which in `Ready`. This one picks STREAM.
 
 
 class Finish(IntEnum):
@@ -44,6 +49,8 @@ class Source(IntEnum):
     HISTORY = 3  # A match in an earlier text of the same key and scope.
     ROWS = 4  # The target's own likeliest tokens, from rows that it has scored.
     GRAMMAR = 5  # The only token that the grammar allows.
+    SERVER_DRAFT = 6  # A draft model that runs inside the verifier.
+    OTHER = 7
 
 
 @dataclass(frozen=True)
@@ -62,9 +69,8 @@ class Open:
     sampling: Sampling
     repeatable: bool = False
     ignore_eos: bool = False
-    # Version 1 has none of these.
     digest: int = 0  # `Info.digest` as the edge knows it, or 0 for no check.
-    scope: int = 0  # Requests of one key share caches and hint memory only within a scope.
+    scope: int = 0  # Requests of one key share caches and hint memory only within a scope. 0 is the socket's own.
     cloud_hints: bool = False  # Whether the verifier may add hints of its own to a stream.
     grammar: str = ""  # In llguidance's Lark. It holds for the tokens after the prompt.
     logprobs: int | None = None  # Report each token's log-probability, and this many of the likeliest tokens.
@@ -99,12 +105,12 @@ class Alone:
 
 @dataclass(frozen=True)
 class Cancel:
-    """End the request, and keep the socket. Version 2."""
+    """End the request, and keep the socket."""
 
 
 @dataclass(frozen=True)
 class Prediction:
-    """Text that the caller expects in the answer, as a source of the cloud's hints. Version 2."""
+    """Text that the caller expects in the answer, as a source of the cloud's hints."""
 
     tokens: tuple[int, ...]
 

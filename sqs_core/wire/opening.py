@@ -12,17 +12,15 @@ from sqs_core.wire.errors import Code, ProtocolError, malformed
 # Sent only when they differ from their defaults, in this order.
 _OPTIONAL = ("top_k", "top_p", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias")
 _DEFAULTS = Sampling()
-# The bits of version 2's features.
+# The bits of the features.
 _CLOUD_HINTS = 1
 _SCOPE = 2
 _GRAMMAR = 4
 _LOGPROBS = 8
 
 
-def write_open(writer: BitWriter, message: m.Open, version: int) -> None:
-    if version == 1 and (message.grammar or message.logprobs is not None):
-        raise InputError("the verifier is too old for grammars and log-probabilities: upgrade sqs-sd on it")
-    writer.write(version, 8)
+def write_open(writer: BitWriter, message: m.Open) -> None:
+    writer.write(m.VERSION, 8)
     writer.write(message.request_id, 128)
     writer.write(message.target, 64)
     writer.write(message.seed, 64)
@@ -33,16 +31,14 @@ def write_open(writer: BitWriter, message: m.Open, version: int) -> None:
     for number in (message.vocabulary, message.max_length, message.prompt_length, len(message.tokens)):
         writer.write(number, 24)
     _write_sampling(writer, message.sampling)
-    if version > 1:
-        writer.write(message.digest, 64)
-        _write_features(writer, message)
+    writer.write(message.digest, 64)
+    _write_features(writer, message)
     writer.write_many(message.tokens, width(message.vocabulary))
 
 
-def read_open(reader: BitReader, version: int) -> m.Open:
-    if (sent := reader.read(8)) != version:
-        advice = "upgrade sqs-sd on the verifier" if sent > m.VERSION else f"{m.SUBPROTOCOL} in the handshake chooses 2"
-        raise ProtocolError(Code.UNSUPPORTED_VERSION, f"this socket speaks protocol {version}, not {sent}: {advice}")
+def read_open(reader: BitReader) -> m.Open:
+    if (version := reader.read(8)) != m.VERSION:
+        raise ProtocolError(Code.UNSUPPORTED_VERSION, m.version_mismatch(edge=version))
     fields: dict[str, Any] = {
         "request_id": reader.read(128),
         "target": reader.read(64),
@@ -57,9 +53,8 @@ def read_open(reader: BitReader, version: int) -> m.Open:
     }
     count = reader.read_within(24, prompt_length, max_length - 1, "the number of tokens")
     fields["sampling"] = _read_sampling(reader, vocabulary)
-    if version > 1:
-        fields["digest"] = reader.read(64)
-        fields |= _read_features(reader)
+    fields["digest"] = reader.read(64)
+    fields |= _read_features(reader)
     return m.Open(tokens=reader.read_many(count, vocabulary, "a token"), **fields)
 
 

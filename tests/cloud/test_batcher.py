@@ -36,7 +36,7 @@ def streaming(costs, count, backend=None, hints=CHAIN):
     backend = backend or table()
     made = engine(backend, costs)
     for _ in range(count):
-        made.add(request := Request(opening(16, 50, tokens=(0, 0)), backend.info, m.Mode.STREAM))
+        made.add(request := Request(opening(16, 50, tokens=(0, 0)), backend.info))
         request.lease, request.cached = made.caches.take(0, [0], False)[0], 1
         request.lease.cache.append(0)
         request.receive(request.codec.encode(m.Hints(2, hints)), 0)
@@ -125,7 +125,7 @@ def test_a_slow_reader_holds_back_only_itself():
 def test_newcomers_join_the_back_of_the_queue():
     made = streaming(DEAR, 12, backend := table())
     made.commit(batch := made.next_batch(0), run_pass(backend, batch), 1, 0)
-    made.add(Request(opening(16), backend.info, m.Mode.STREAM))
+    made.add(Request(opening(16), backend.info))
     assert list(made.next_batch(0))[:4] == made.requests[8:12]
 
 
@@ -154,7 +154,7 @@ def test_an_idle_request_gives_up_its_memory_however_old():
     made = engine(backend := table(), DEAR, budget=60)
     made.add(idle := Request(opening(16, prompt=[0] * 50), backend.info, m.Mode.ROUNDS))
     made.commit(batch := made.next_batch(0), run_pass(backend, batch), 1, 0)
-    made.add(waiting := Request(opening(16), backend.info, m.Mode.STREAM))
+    made.add(waiting := Request(opening(16), backend.info))
     assert not made.next_batch(1)
     for now in (10, 11):
         made.commit(batch := made.next_batch(now), run_pass(backend, batch), 1, now)

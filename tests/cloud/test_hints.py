@@ -183,7 +183,7 @@ def test_a_crowd_in_a_short_pass_gets_matches_and_asks_nothing_of_its_rows(pass_
     batcher = Batcher(backend, PassCosts({1: pass_s, 101: pass_s + 100 * row_s}), Caches(backend, MIB, 0, id))
     opening = m.Open(1, 0, m.Mode.STREAM, 0, SIZE, 1, 30, 8, tuple(prompt), Sampling(), cloud_hints=True)
     for _ in range(32):
-        batcher.add(Request(opening, backend.info, m.Mode.STREAM))
+        batcher.add(Request(opening, backend.info))
     batcher.commit(batch := batcher.next_batch(0), run_pass(backend, batch), 1, 0)
     assert {(rows.scored > 1, rows.top > 0) for rows in batcher.next_batch(0).values()} == {(True, learns)}
 
@@ -279,7 +279,7 @@ def test_the_work_of_a_pass_does_not_grow_with_the_text(monkeypatch):
         lease.cache += prompt
         caches.park(lease, prompt, length)
         opening = m.Open(1, 0, m.Mode.STREAM, 0, SIZE, 1, length + 99, length, tuple(prompt), Sampling())
-        batcher.add(Request(replace(opening, cloud_hints=True), backend.info, m.Mode.STREAM))
+        batcher.add(Request(replace(opening, cloud_hints=True), backend.info))
         reads = []
         for _ in range(3):
             reads.append(0)

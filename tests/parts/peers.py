@@ -22,14 +22,14 @@ class Peer:
     def __init__(self, site, key, version):
         async def connect():
             session = await site.stack.enter_async_context(aiohttp.ClientSession())
-            protocols = ["sqs.9", m.SUBPROTOCOL] if version == 2 else []
+            protocols = ["sqs.9", m.SUBPROTOCOL]
             headers = {"Authorization": f"Bearer {key}"}
             return await session.ws_connect(
                 f"{site.url}/v1/generate", protocols=protocols, headers=headers, autoping=False
             )
 
         self.site = site
-        self.codec = Codec(tiny.SIZE, version=version)
+        self.codec = Codec(tiny.SIZE)
         self.socket = site.call(connect())
         site.peers.append(self)  # A socket that is collected closes.
 
@@ -92,7 +92,7 @@ def verifier(backend, **limits):
             return replace(first, **{"request_id": next(ids)} | changes)
 
         site = SimpleNamespace(**vars(there), url=url, info=info, verifier=served, open=make_open, peers=[])
-        site.connect = lambda key="a", version=2: Peer(site, key, version)
+        site.connect = lambda key="a": Peer(site, key)
         site.get = lambda route: fetch(f"{url}/{route}", headers={"Authorization": "Bearer a"}).text
         site.metric = lambda name, **labels: metric(url, name, {"Authorization": "Bearer a"}, **labels)
         yield site
