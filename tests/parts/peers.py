@@ -19,7 +19,7 @@ from sqs_core.wire.codec import Codec, is_last
 class Peer:
     """A raw WebSocket that a test drives step by step."""
 
-    def __init__(self, site, key, version):
+    def __init__(self, site, key):
         async def connect():
             session = await site.stack.enter_async_context(aiohttp.ClientSession())
             protocols = ["sqs.9", m.SUBPROTOCOL]
