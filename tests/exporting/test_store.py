@@ -18,7 +18,7 @@ from sqs_core.model.bundle import MANIFEST, Bundle
 from sqs_core.model.decoder import Decoder
 from sqs_core.model.store import obtain
 
-RELEASED = ROOT / "tests/frozen/v1/int8"
+RELEASED = ROOT / "tests/frozen/bundles/int8"
 
 
 @pytest.fixture(autouse=True)

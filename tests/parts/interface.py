@@ -5,8 +5,6 @@ import inspect
 import re
 from typing import Literal, get_args, get_origin
 
-import click
-
 import edge_runtime
 from edge_runtime.endpoint.chat import ChatBody
 from edge_runtime.endpoint.completions import TextBody
@@ -92,12 +90,6 @@ def _fields(path, schema, definitions):
 LISTS = {"flags.txt": reference.facts, "names.txt": names, "fields.txt": fields}
 
 
-def frozen(name, releases="*"):
-    return {
-        line for path in FROZEN.glob(f"{releases}/{name}") for line in path.read_text(encoding="utf-8").splitlines()
-    }
-
-
 def broken(then, now):
     """The facts that no longer hold, and whatever an older command, function or route has come to require."""
     required = {fact for fact in then ^ now if fact.endswith(": required")}
@@ -105,15 +97,7 @@ def broken(then, now):
     return (then - now - required) | {fact for fact, owner in owners.items() if owner in then}
 
 
-@click.command()
-@click.argument("release", type=click.IntRange(2))
-def main(release):
-    """Write the lists of tests/frozen/vRELEASE afresh, with all that no earlier release has."""
-    for name, facts in LISTS.items():
-        earlier = set().union(*(frozen(name, f"v{each}") for each in range(1, release)))
-        lines = [f"{fact}\n" for fact in dict.fromkeys(facts()) if fact not in earlier]
-        (FROZEN / f"v{release}" / name).write_text("".join(lines), encoding="utf-8", newline="\n")
-
-
 if __name__ == "__main__":
-    main()
+    for name, facts in LISTS.items():
+        lines = "".join(f"{fact}\n" for fact in dict.fromkeys(facts()))
+        (FROZEN / name).write_text(lines, encoding="utf-8", newline="\n")

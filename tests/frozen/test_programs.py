@@ -1,33 +1,42 @@
+"""Programs that follow the released docs: in Python, in a shell, over HTTP and over the bare protocol."""
+
 import asyncio
 import json
+import socket
+import ssl
 import struct
+import sys
 from dataclasses import replace
 from pathlib import Path
 
 import aiohttp
 import pytest
-from frozen.v1.frames import bits
-from frozen.v2.frames import SUBPROTOCOL
-from frozen.v2.program import HELLO, LOGPROB, SCHEMA, STREAMED
+import trustme
+from frozen.program import HELLO, LOGPROB, SCHEMA, STREAMED
 
 from cloud_verifier.backends.onnx import OnnxBackend
-from parts.running import PATIENCE, Gated, fetch, process, run, serving, succeeded
+from parts import tiny
+from parts.frames import bits
+from parts.running import PATIENCE, Gated, cloud_process, fetch, process, run, serving, succeeded
 from parts.shapes import assert_shaped
 from sqs_core.model.bundle import Bundle
+from sqs_core.model.store import cache_folder
 
-V1, V2 = (Path(__file__).parent / name for name in ("v1", "v2"))
-REQUESTS, REPLIES, EVENTS, REFUSALS, INFO = (
-    json.loads((V2 / f"{name}.json").read_bytes()) for name in ("requests", "replies", "events", "refusals", "info")
+HERE = Path(__file__).parent
+TARGET, DRAFT = HERE / "bundles/fp32", HERE / "bundles/int8"
+REQUESTS, REPLIES, EVENTS, REFUSALS, INFO, ROUNDS = (
+    json.loads((HERE / f"{name}.json").read_bytes())
+    for name in ("requests", "replies", "events", "refusals", "info", "rounds")
 )
-ROUNDS = json.loads((V1 / "rounds.json").read_bytes())
 KEY = "a-frozen-key"
 BEARER = {"Authorization": f"Bearer {KEY}"}
+SUBPROTOCOL = "sqs.2"
 
 
 @pytest.fixture(scope="module")
 def backend():
-    made = OnnxBackend(Bundle(V1 / "fp32"), threads=1)
-    template = (V2 / "template.jinja").read_text(encoding="utf-8")
+    made = OnnxBackend(Bundle(TARGET), threads=1)
+    template = (HERE / "template.jinja").read_text(encoding="utf-8")
     made.info = replace(made.info, vocabulary=replace(made.info.vocabulary, chat_template=template))
     return Gated(made)
 
@@ -40,33 +49,82 @@ def verifier(backend):
 
 @pytest.fixture(scope="module")
 def ends(verifier):
-    return {"SQS_CLOUD": verifier, "SQS_API_KEY": KEY}
+    return {"SQS_DRAFT": str(DRAFT), "SQS_CLOUD": verifier, "SQS_API_KEY": KEY}
 
 
 @pytest.fixture(scope="module")
 def endpoint(ends, tmp_path_factory):
     (keys := tmp_path_factory.mktemp("keys") / "team.txt").write_text(f"{KEY}\n")
-    flags = "--port=0", "--serve-key=another-key", "--serve-key-file", keys
-    with process("sqs-edge", "serve", *flags, ready=r"(http\S+)/v1", env=ends) as child:
+    flags = "--port=0", "--threads=1", "--serve-key-file", keys
+    env = ends | {"SQS_SERVE_KEY": "another-key"}
+    with process("sqs-edge", "serve", *flags, ready=r"(http\S+)/v1", env=env) as child:
         yield child.url
 
 
-def test_a_program_that_uses_the_new_python_api(verifier):
-    stuck = Gated(OnnxBackend(Bundle(V1 / "fp32"), threads=1))
-    with serving(stuck) as url:
-        stuck.gate.clear()
-        done = run("python", V2 / "program.py", verifier, KEY, url)
-        stuck.gate.set()
+def test_a_program_that_uses_the_whole_python_api(verifier, tmp_path):
+    def fail(batch):
+        if any(list(rows.tokens) == HELLO for rows in batch):  # A verifier that can run no pass at all stops serving.
+            raise RuntimeError("planted")
+
+    authority, tls = trustme.CA(), ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    authority.issue_cert("127.0.0.1").configure_cert(tls)
+    authority.cert_pem.write_to_path(ca := tmp_path / "ca.pem")
+    failing, held = (Gated(OnnxBackend(Bundle(TARGET), threads=1)) for _ in range(2))
+    with serving(failing, tls=tls) as broken, serving(held) as stuck, socket.socket() as deaf:
+        failing.fault = fail
+        held.gate.clear()
+        deaf.bind(("127.0.0.1", 0))
+        absent = f"http://127.0.0.1:{deaf.getsockname()[1]}"
+        done = run("python", HERE / "program.py", verifier, KEY, broken, ca, absent, stuck)
+        held.gate.set()
     assert succeeded(done).strip() == "all held"
 
 
-def test_generate_with_the_new_flags(ends, tmp_path):
+def test_the_variables_that_place_the_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("LOCALAPPDATA" if sys.platform == "win32" else "XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setenv("SQS_CACHE", str(tmp_path / "own"))
+    assert cache_folder() == tmp_path / "own"
+    monkeypatch.delenv("SQS_CACHE")
+    assert cache_folder() == tmp_path / "sqs-sd"
+
+
+def test_export_and_then_generate(verifier, tmp_path):
+    succeeded(run("sqs-export", tiny.checkpoint(tmp_path / "small"), "--precision", "fp32", cwd=tmp_path))
+    flags = f"--draft models/small --cloud {verifier} --api-key {KEY} --scheme c-sqs --trace trace --json"
+    done = run("sqs-edge", "generate", "Hello", *flags.split(), "--max-tokens", 6, "--ignore-eos", cwd=tmp_path)
+    assert_shaped(json.loads(succeeded(done)), REPLIES["generate --json"])
+    records = [json.loads(line) for line in (tmp_path / "trace").read_text().splitlines()]
+    assert_shaped(records, [REPLIES["generate --trace"]])
+
+
+def test_generate_as_a_module_from_standard_input(ends):
+    flags = "--raw", "--temperature=0", "--max-tokens=3", "--scheme=k-sqs", "--show-drafts"
+    done = run("python", "-m", "edge_runtime", "generate", *flags, input=b"Hello\n", env=ends | {"NO_COLOR": "1"})
+    assert succeeded(done).startswith("[o]") and done.out.count("o") == 3
+
+
+def test_generate_with_a_schema_and_a_prediction(ends, tmp_path):
     (tmp_path / "schema.json").write_text(json.dumps(SCHEMA))
     (tmp_path / "expected.txt").write_text('{"n": 1}')
     flags = "--stdin --json-schema schema.json --prediction expected.txt --token-timeout 120 --temperature 0 --json"
     done = run("sqs-edge", "generate", "Count", *flags.split(), input=b"these", env=ends, cwd=tmp_path)
     assert_shaped(result := json.loads(succeeded(done)), REPLIES["generate --json"])
     assert "n" in json.loads(result["text"]) and result["stats"]["prompt_tokens"] > len("Count these")
+
+
+def test_chat(ends):
+    flags = "--system", "Be brief.", "--logit-bias", "78=100", "--max-tokens", 3
+    done = run("sqs-edge", "chat", *flags, input=b"Hello\n/clear\nAgain\n/exit\nUnread\n", env=ends)
+    assert succeeded(done).split() == ["ooo", "ooo"]
+
+
+def test_doctor(ends):
+    assert "pairs with tiny" in succeeded(run("sqs-edge", "doctor", "--threads", 1, env=ends))
+
+
+def test_the_link_emulator(verifier):
+    with process("sqs-bench", "link", "--to", verifier, "--port=0", "--preset=lan", ready=r"(http\S+)") as link:
+        assert fetch(f"{link.url}/health").status == 200
 
 
 class Reader:
@@ -156,13 +214,29 @@ def test_a_grammar_and_log_probabilities_over_the_bare_protocol(verifier):
     assert (read.real(), read(5), read(9), read.real()) == (logprob, 1, 78, logprob)
 
 
-def test_the_verifiers_routes(verifier):
-    assert_shaped(info := json.loads(fetch(f"{verifier}/v1/info", headers=BEARER).text), INFO)
-    assert {1, 2} <= set(info["protocol_versions"]) and set(info["features"]) >= set(INFO["features"])
+def test_the_verifiers_routes():
+    with cloud_process(TARGET, env={"SQS_API_KEY": KEY}) as child:
+        converse(child.url, [opening(child.url, 0, 1)])
+        info, tokenizer, metrics = (
+            fetch(child.url + route, headers=BEARER).text for route in ("/v1/info", "/v1/tokenizer", "/metrics")
+        )
+        health, refusal = fetch(f"{child.url}/health"), fetch(f"{child.url}/v1/info")
+    assert_shaped(json.loads(health.text), REPLIES["/health"])
+    assert_shaped(info := json.loads(info), {key: like for key, like in INFO.items() if key != "max_top_k"})
+    assert 2 in info["protocol_versions"] and set(info["features"]) >= set(INFO["features"])
     assert info["tokenizer_sha256"] == INFO["tokenizer_sha256"]
-    assert fetch(f"{verifier}/v1/info").headers["Sqs-Reason"]
-    metrics = fetch(f"{verifier}/metrics", headers=BEARER).text
-    assert [name for name in REPLIES["the verifier's metrics"] if f"TYPE {name} " not in metrics] == []
+    vocabulary = {key: value for key, value in INFO["vocabulary"].items() if key != "chat_template"}
+    assert {key: info["vocabulary"][key] for key in vocabulary} == vocabulary
+    assert json.loads(tokenizer)["model"]["vocab"]["H"] == HELLO[0]
+    assert refusal.status == 401 and refusal.headers["Sqs-Reason"]
+    assert_shaped(json.loads(refusal.text), REPLIES["the verifier's refusal"])
+    assert [name for name in REPLIES["the verifier's metrics"] if name not in metrics] == []
+
+
+@pytest.mark.parametrize("route", ["/v1/models", "/v1/models/tiny"])
+def test_the_endpoints_models(endpoint, route):
+    assert_shaped(json.loads(fetch(endpoint + route, headers=BEARER).text), REPLIES[route])
+    assert fetch(endpoint + route).status == 401
 
 
 @pytest.mark.parametrize("name", REQUESTS)
@@ -170,6 +244,20 @@ def test_the_endpoints_replies(endpoint, name):
     route, body = REQUESTS[name]
     assert_shaped(reply := json.loads(fetch(endpoint + route, body, BEARER).text), REPLIES[name])
     assert_shaped(reply["sqs"], REPLIES["generate --json"]["stats"])
+    refusal = fetch(endpoint + route, body)
+    assert refusal.status == 401
+    assert_shaped(json.loads(refusal.text), REPLIES["the endpoint's refusal"])
+
+
+@pytest.mark.parametrize("name", ["a completion", "a chat"])
+def test_a_stream_ends_with_its_usage(endpoint, name):
+    route, body = REQUESTS[name]
+    reply = fetch(endpoint + route, body | {"stream": True, "stream_options": {"include_usage": True}}, BEARER)
+    *chunks, usage, done = (
+        line.removeprefix("data: ") for line in reply.text.splitlines() if line.startswith("data: ")
+    )
+    assert_shaped([json.loads(chunk) for chunk in chunks], [REPLIES[f"a chunk of {name}"]])
+    assert (json.loads(usage)["usage"]["completion_tokens"], done) == (4, "[DONE]")
 
 
 def is_shaped(value, like):
