@@ -65,7 +65,7 @@ def _option(*names: str, **settings: Any) -> Callable[[F], F]:
     help="The cap on what hints learn from earlier requests, in MiB, shared equally among keys. 0 keeps nothing.",
 )
 @_option("--api-key", "keys", multiple=True, envvar="SQS_API_KEY", metavar="KEY", help="Repeatable. [env: SQS_API_KEY]")
-@_option("--api-key-file", type=_FILE, help="Keys, one a line.")
+@_option("--api-key-file", type=_FILE, help="Keys, one a line. SIGHUP reads it again.")
 @_option("--no-auth", is_flag=True, help="Serve anyone who can reach the port.")
 @_option("--tls-cert", type=_FILE, help="A PEM certificate chain: serve https and wss.")
 @_option("--tls-key", type=_FILE, help="Its private key.")
@@ -116,11 +116,11 @@ def main(
     from cloud_verifier.serving.server import Verifier
     from cloud_verifier.serving.service import serve, tls_context
     from sqs_core.plumbing.web.access import check_exposure
-    from sqs_core.plumbing.web.keys import listed_keys, read_keys
+    from sqs_core.plumbing.web.keys import Keys, listed_keys
     from sqs_core.plumbing.web.logs import start_logging
 
     listed = listed_keys(keys)
-    allowed = [*listed, *(read_keys(api_key_file) if api_key_file else [])]
+    allowed = Keys(listed, api_key_file)
     check_exposure(host, allowed, no_auth, "--api-key")
     if cache_mb and settings["backend"] == "vllm":
         raise InputError("vLLM sizes its own KV cache: in place of --cache-mb, pass `-- --gpu-memory-utilization`")

@@ -4,7 +4,7 @@ import asyncio
 import json
 import logging
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 from functools import partial
@@ -51,9 +51,9 @@ class _Loaded:
 class Verifier:
     """Serve `app`, and call `load`. Until that returns, and again from `drain` on, the routes answer 503."""
 
-    def __init__(self, limits: Limits, keys: Collection[str] = (), no_auth: bool = False) -> None:
+    def __init__(self, limits: Limits, keys: Keys | None = None, no_auth: bool = False) -> None:
         self._limits = limits
-        self._keys = Keys(keys)
+        self.keys = keys or Keys()
         self._no_auth = no_auth
         self._metrics = Metrics()
         self._throttle = Throttle()
@@ -84,7 +84,7 @@ class Verifier:
         features = ("grammar", "logprobs") if info.vocabulary.end_tokens else ("logprobs",)
         info = replace(info, features=features)
         info = info.with_digest(backend.tokenizer_json.encode())
-        scheduler = Scheduler(backend, measured, limits, self._metrics, len(self._keys))
+        scheduler = Scheduler(backend, measured, limits, self._metrics, len(self.keys))
         shared = Shared(info, limits, scheduler, self._metrics)
         self._loaded = _Loaded(shared, backend, asyncio.create_task(scheduler.run(self._worker)))
         return info
@@ -126,8 +126,8 @@ class Verifier:
             return web.json_response({"error": str(error)}, status=error.status, headers=headers)
 
     def _owner(self, request: web.Request) -> int:
-        if self._keys:
-            return self._keys.owner(request.headers)
+        if self.keys:
+            return self.keys.owner(request.headers)
         if not self._no_auth:
             refuse_forwarded(request.headers)
             refuse_foreign(request.headers)
@@ -182,6 +182,8 @@ class Verifier:
         """Repeat the handshake's checks at each Open, since a socket carries many requests."""
         try:
             self._serving()
+            if self.keys and owner not in self.keys:  # UNAVAILABLE closes the socket, and the next one gets a 401.
+                raise RefusedError(401, "the API key has been removed")
             self._admission.check_key(owner)
         except RefusedError as error:
             code = Code.OVERLOADED if error.status == 429 else Code.UNAVAILABLE

@@ -38,7 +38,7 @@ async def serve(
     port: int,
     tls: ssl.SSLContext | None,
 ) -> None:
-    signals = stop_signals()
+    signals = stop_signals(verifier.keys.reload if verifier.keys.file else None)
     async with listening(verifier.app, host, port, tls) as url:
         _log.info("loading", extra={"fields": {"url": url, "model": model}})
         loading = asyncio.create_task(verifier.load(make_backend))

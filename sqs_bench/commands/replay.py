@@ -34,11 +34,11 @@ def replay(
     from cloud_verifier.serving.service import serve
     from sqs_bench.replay.backend import ReplayBackend
     from sqs_bench.replay.trace import read_trace
-    from sqs_core.plumbing.web.keys import listed_keys
+    from sqs_core.plumbing.web.keys import Keys, listed_keys
     from sqs_core.plumbing.web.logs import start_logging
 
     pace = common.chosen_pace(pass_ms, row_ms)
     backend = partial(ReplayBackend, read_trace(trace), pace)
-    verifier = Verifier(Limits(), listed_keys(keys))
+    verifier = Verifier(Limits(), Keys(listed_keys(keys)))
     start_logging("cloud_verifier", log_json)
     asyncio.run(serve(verifier, str(trace), backend, "127.0.0.1", port, None))

@@ -1,15 +1,22 @@
+import json
 import re
+import signal
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from parts.running import cloud_process, refused, run, succeeded
+from edge_runtime import Client, LinkError
+from parts import tiny
+from parts.peers import Peer
+from parts.running import background, cloud_process, fetch, refused, run, succeeded, until
+from parts.tables import opening
 from sqs_core.errors import InputError
 from sqs_core.plumbing.web.access import RefusedError
-from sqs_core.plumbing.web.keys import Keys, read_keys
+from sqs_core.plumbing.web.keys import Keys, listed_keys, read_keys
+from sqs_core.wire import messages as m
 
-WRAPPED = [
+AS_SAVED = [
     "sk-x",
     "  sk-x\t",
     "sk-x  # laptop",
@@ -19,7 +26,6 @@ WRAPPED = [
     '"sk-x" # laptop',
     "SQS_API_KEY=sk-x",
     "SQS_API_KEY = 'sk-x'",
-    '"SQS_API_KEY=sk-x"',
     'export SQS_API_KEY="sk-x"  # laptop',
     "set SQS_API_KEY=sk-x",
     '$env:SQS_API_KEY="sk-x"',
@@ -35,11 +41,11 @@ def written(folder, text, encoding="utf-8"):
 
 
 def owner(keys, offered):
-    return Keys(keys).owner({"Authorization": f"Bearer {offered}"})
+    return keys.owner({"Authorization": f"Bearer {offered}"})
 
 
 @pytest.mark.parametrize(("encoding", "end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")])
-@pytest.mark.parametrize("line", WRAPPED)
+@pytest.mark.parametrize("line", AS_SAVED)
 def test_a_key_is_read_however_it_was_typed(line, encoding, end, tmp_path):
     assert read_keys(written(tmp_path, line, encoding)) == ["sk-x"]
     text = end.join(["# edges", "first", "", line, "last==", ""])
@@ -56,17 +62,64 @@ def test_a_variable_holds_such_a_key_too(key, tmp_path):
     assert read_keys(written(tmp_path, f"SQS_API_KEY='{key}'")) == [key]
 
 
-@given(st.lists(st.sampled_from(["SQS_API_KEY=", '"', "'", "=", "#", "k"]), max_size=3), st.sampled_from("\"'=#k"))
-def test_a_client_that_sends_a_whole_line_is_the_same_owner(tmp_path_factory, before, after):
-    line = "".join(before).lstrip("#") + "sk-x" + after
-    keys = read_keys(written(tmp_path_factory.mktemp("keys"), f"first\n{line}\n"))
-    assert owner(keys, line) == owner(keys, keys[1]) == owner(["first", line], keys[1]) == 2
-
-
-@pytest.mark.parametrize("offered", ["", '""', "SQS_API_KEY=", "x", "sk-", "sk=x #", "other=sk=x"])
-def test_no_part_of_a_key_is_a_key(offered):
+@pytest.mark.parametrize("offered", ["", "x", "sk-", "sk-x #", '"sk-x"', "'sk-x'", "SQS_API_KEY=sk-x"])
+def test_what_a_client_sends_must_be_the_key_exactly(offered):
+    keys = Keys(["first", "sk-x"])
+    assert owner(keys, "sk-x") == 2
     with pytest.raises(RefusedError):
-        owner(["sk=x", "''"], offered)
+        owner(keys, offered)
+
+
+@pytest.mark.parametrize("word", ['"hunter2"', "'hunter2'", "SQS_API_KEY=hunter2"])
+def test_a_flag_or_variable_that_holds_more_than_the_key_is_refused(word):
+    with pytest.raises(InputError, match="give the key alone") as caught:
+        listed_keys([word])
+    assert "hunter" not in str(caught.value)
+
+
+def test_a_key_keeps_its_number_across_reloads_and_no_other_key_gets_it(tmp_path):
+    keys = Keys(["flag"], written(tmp_path, "ann\nbob\nflag\n"))
+    written(tmp_path, "cy\nbob\n")
+    keys.reload()
+    assert [owner(keys, key) for key in ("flag", "bob", "cy")] == sorted(keys) == [1, 3, 4]
+    with pytest.raises(RefusedError):
+        owner(keys, "ann")
+    written(tmp_path, "ann\n")
+    keys.reload()
+    assert (owner(keys, "ann"), len(keys)) == (2, 2)
+
+
+@pytest.mark.parametrize(("text", "cause"), [("bob\nhunter2 x\n", "line 2"), ("", "no API key"), (None, "keys.txt")])
+def test_a_reload_of_a_broken_file_keeps_the_old_keys_and_logs_why(text, cause, tmp_path, caplog):
+    keys = Keys(file=written(tmp_path, "ann\n"))
+    if text is None:
+        keys.file.unlink()
+    else:
+        written(tmp_path, text)
+    keys.reload()
+    assert (owner(keys, "ann"), len(keys)) == (1, 1)
+    assert cause in caplog.records[-1].fields["error"] and "hunter" not in caplog.records[-1].fields["error"]
+
+
+def test_sighup_reloads_the_verifiers_keys_and_a_request_under_way_goes_on(pair, tmp_path):
+    path = written(tmp_path, "ann\n")
+    with cloud_process(pair.target.folder, "--api-key-file", path) as server, background() as there:
+        site = SimpleNamespace(**vars(there), url=server.url, peers=[])
+        info = json.loads(fetch(f"{server.url}/v1/info", headers={"Authorization": "Bearer ann"}).text)
+        first = opening(tiny.SIZE, 1, target=int(info["target"], 16), mode=m.Mode.ROUNDS)
+        site.open = lambda **changes: replace(first, **changes)
+        waiting = Peer(site, "ann")
+        waiting.hold()  # It stays under way until its round comes.
+        with Client("", server.url, api_key="ann") as ann, Client("", server.url, api_key="bob") as bob:
+            ann.generate("Hi", max_tokens=1)  # Its socket stays open.
+            written(tmp_path, "bob\n")
+            server.send_signal(signal.SIGHUP)
+            until(lambda: "keys reloaded" in "".join(server.log) or server.poll())
+            assert bob.generate("Hi", max_tokens=1).stats.tokens == 1
+            with pytest.raises(LinkError, match="401"):
+                ann.generate("Hi", max_tokens=1)
+        waiting.send(m.Alone())
+        assert waiting.answer()[-1].finish
 
 
 @pytest.mark.parametrize(
@@ -77,6 +130,7 @@ def test_no_part_of_a_key_is_a_key(offered):
         "“hunter2”",
         '"hunter2 hunter3"',
         '""',
+        '"SQS_API_KEY=hunter2"',
         "SQS_API_KEY=",
         "SQS_API_KEY= # hunter2",
         "SQS_API_KEY: hunter2",

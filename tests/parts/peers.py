@@ -11,6 +11,7 @@ from cloud_verifier.serving.server import Verifier
 from parts import tiny
 from parts.running import background, fetch, metric
 from parts.tables import opening
+from sqs_core.plumbing.web.keys import Keys
 from sqs_core.plumbing.web.listening import listening
 from sqs_core.wire import messages as m
 from sqs_core.wire.codec import Codec, is_last
@@ -77,7 +78,7 @@ class Peer:
 @contextmanager
 def verifier(backend, **limits):
     with background() as there:
-        served = Verifier(Limits(**limits), ["a", "b"])
+        served = Verifier(Limits(**limits), Keys(["a", "b"]))
 
         async def start():
             url = await there.stack.enter_async_context(listening(served.app, "127.0.0.1", 0))

@@ -21,6 +21,7 @@ from cloud_verifier.serving.limits import Limits
 from cloud_verifier.serving.server import Verifier
 from sqs_bench.emulator import Emulator
 from sqs_bench.links import Profile
+from sqs_core.plumbing.web.keys import Keys
 from sqs_core.plumbing.web.listening import listening
 
 ROOT = Path(__file__).parents[2]
@@ -112,7 +113,7 @@ def serving(backend, keys=(), tls=None, port=0, no_auth=False, **limits):
     with background() as there:
 
         async def start():
-            verifier = Verifier(Limits(**limits), keys, no_auth)
+            verifier = Verifier(Limits(**limits), Keys(keys), no_auth)
             url = await there.stack.enter_async_context(listening(verifier.app, "127.0.0.1", port, tls))
             await verifier.load(lambda: backend)
             there.stack.push_async_callback(verifier.stop)

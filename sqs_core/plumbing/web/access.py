@@ -1,7 +1,7 @@
 """Who may use a server."""
 
 import ipaddress
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sized
 from urllib.parse import urlsplit
 
 from sqs_core.errors import InputError, SqsError
@@ -22,7 +22,7 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def check_exposure(host: str, keys: Collection[str], no_auth: bool, key_flag: str) -> None:
+def check_exposure(host: str, keys: Sized, no_auth: bool, key_flag: str) -> None:
     if keys and no_auth:
         raise InputError("--no-auth contradicts the API key that is set, by a flag or in the environment")
     if not (keys or no_auth or is_loopback(host)):
@@ -31,7 +31,7 @@ def check_exposure(host: str, keys: Collection[str], no_auth: bool, key_flag: st
 
 def refuse_forwarded(headers: Mapping[str, str]) -> None:
     if any(name in headers for name in _FORWARDING):
-        raise RefusedError(403, "this server has no API key, so it refuses requests that a proxy has forwarded")
+        raise RefusedError(403, "this server has no API key, so it refuses forwarded requests: set one, or --no-auth")
 
 
 def refuse_foreign(

@@ -1,15 +1,17 @@
 """API keys, as people store them and as a server checks them."""
 
 import hashlib
-import hmac
+import logging
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import takewhile
 from pathlib import Path
 
 from sqs_core.errors import InputError
 from sqs_core.plumbing.terminal.files import decode_text
 from sqs_core.plumbing.web.access import RefusedError
+
+_log = logging.getLogger(__name__)
 
 _COMMENT = re.compile(r"(?:^|\s)#.*")
 _QUOTED = re.compile(r"""(["'])[^"']*\1""")
@@ -23,6 +25,8 @@ def clean_key(key: str) -> str:
     key = key.strip()
     if not key or not key.isascii() or not key.isprintable() or " " in key:
         raise InputError("an API key must be printable ASCII, with no spaces, and not empty")
+    if _QUOTED.fullmatch(key) or _KEY_VARIABLE.match(key):  # Docker's --env-file leaves quotes in a value.
+        raise InputError("an API key has quotes or a variable's name round it: give the key alone")
     return key
 
 
@@ -56,33 +60,45 @@ def _read_line(line: str, variable: str | None) -> str:
         raise InputError("it sets another variable, and a key file must hold only keys")
     if assignment and line[assignment.end() :].startswith(("$", '"$')):
         raise InputError("variables are not expanded, so write the key itself, in single quotes if it starts with $")
-    return clean_key(_unwrap(line))
-
-
-def _unwrap(key: str) -> str:
-    while (assignment := _KEY_VARIABLE.match(key)) or _QUOTED.fullmatch(key):
-        key = key[assignment.end() :] if assignment else key[1:-1]
-    return key
+    value = line[assignment.end() :] if assignment else line
+    return clean_key(value[1:-1] if _QUOTED.fullmatch(value) else value)
 
 
 class Keys:
-    """A key matches with or without quotes or SQS_API_KEY= round it, since a client may send a file's whole line."""
+    """The keys that a server accepts, each known by a number from 1. No number ever passes to another key."""
 
-    def __init__(self, keys: Collection[str]) -> None:
-        self._digests = [_digest(key) for key in keys]
+    def __init__(self, given: Sequence[str] = (), file: Path | None = None) -> None:
+        self.file = file
+        self._given = given
+        self._numbers: dict[bytes, int] = {}  # By digest, of every key that was ever accepted.
+        self._accepted = self._load()
 
     def __len__(self) -> int:
-        return len(self._digests)
+        return len(self._accepted)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._accepted.values())
+
+    def reload(self) -> None:
+        """A file that cannot be used changes nothing, so a server that has keys never ends up with none."""
+        try:
+            self._accepted = self._load()
+            _log.info("keys reloaded", extra={"fields": {"keys": len(self)}})
+        except (InputError, OSError) as error:
+            _log.error("keys not reloaded", extra={"fields": {"error": str(error)}})
 
     def owner(self, headers: Mapping[str, str]) -> int:
-        """Number the bearer's key, from 1. The time taken does not depend on how near a guess comes."""
+        """The number of the bearer's key. Only digests are compared, so timing cannot show how near a guess came."""
         scheme, _, key = headers.get("Authorization", "").partition(" ")
-        offered = _digest(key.strip())
-        matches = [hmac.compare_digest(offered, digest) for digest in self._digests]
-        if scheme.lower() != "bearer" or not any(matches):
+        number = self._accepted.get(_digest(key.strip()))
+        if scheme.lower() != "bearer" or number is None:
             raise RefusedError(401, "the API key is wrong" if key else "an API key is required")
-        return matches.index(True) + 1
+        return number
+
+    def _load(self) -> dict[bytes, int]:
+        digests = map(_digest, [*self._given, *(read_keys(self.file) if self.file else [])])
+        return {digest: self._numbers.setdefault(digest, len(self._numbers) + 1) for digest in digests}
 
 
 def _digest(key: str) -> bytes:
-    return hashlib.sha256((_unwrap(key) or key).encode(errors="replace")).digest()
+    return hashlib.sha256(key.encode(errors="replace")).digest()

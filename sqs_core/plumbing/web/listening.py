@@ -1,11 +1,12 @@
-"""Starts an aiohttp application, and waits for the signal to stop it."""
+"""Starts an aiohttp application, and passes it the signals that stop it or reload its keys."""
 
 import asyncio
 import os
 import re
 import signal
 import ssl
-from collections.abc import AsyncIterator
+import sys
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 
 from aiohttp import web
@@ -44,8 +45,8 @@ def _with_single_slashes(request: web.BaseRequest) -> web.BaseRequest:
     return request.clone(rel_url=url.with_path(re.sub("/+", "/", url.raw_path), encoded=True).with_query(url.query))
 
 
-def stop_signals() -> asyncio.Queue[int]:
-    """Queue each SIGINT and SIGTERM. `signal.signal` is used as the loop's own handlers do not exist on Windows."""
+def stop_signals(reload: Callable[[], None] | None = None) -> asyncio.Queue[int]:
+    """Queue each SIGINT and SIGTERM, and call `reload` on SIGHUP. With none, closing the terminal ends the process."""
     loop = asyncio.get_running_loop()
     signals = asyncio.Queue[int]()
 
@@ -54,5 +55,7 @@ def stop_signals() -> asyncio.Queue[int]:
             loop.call_soon_threadsafe(signals.put_nowait, number)
 
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, handle)
+        signal.signal(number, handle)  # The loop's own handlers do not exist on Windows.
+    if reload and sys.platform != "win32":
+        loop.add_signal_handler(signal.SIGHUP, reload)
     return signals

@@ -31,8 +31,9 @@ def _value(value: object) -> str:
 
 
 def start_logging(package: str, as_json: bool) -> None:
-    """Log all of `package`'s events, and the warnings of anything else."""
+    """Log all of `package`'s events and this one's, and the warnings of anything else."""
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(package, as_json))
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
-    logging.getLogger(package).setLevel(logging.INFO)
+    for name in (package, __package__):
+        logging.getLogger(name).setLevel(logging.INFO)
