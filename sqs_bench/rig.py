@@ -45,7 +45,6 @@ class Edge:
 
     def __init__(self, client: AsyncClient, link: str, emulator: Emulator | None) -> None:
         self.client = client
-        self.draft_step_s = 0.0
         self._link = link
         self._emulator = emulator
         self._scope = secrets.token_hex(8)
@@ -173,7 +172,7 @@ class Rig:
             if drafts and self._draft:
                 # Hints never wait for the draft to load, but the draft alone does.
                 await client.generate(**self._warm_up, scheme=scheme)
-                edge.draft_step_s = await edge.time_draft_step()
+                await edge.time_draft_step()
             await client.generate(**self._warm_up, scheme=scheme)
             yield edge
 

@@ -95,7 +95,6 @@ def compare(**flags: Any) -> None:
         schemes,
         options,
         flags["repeats"],
-        2 * options["max_tokens"] if quick else 600,
         flags["llama_speculative"],
         flags["vllm"],
     )

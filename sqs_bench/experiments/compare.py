@@ -43,7 +43,6 @@ class Comparison:
     schemes: Sequence[str]  # The baseline first. One may be `NO_DRAFT`.
     options: Mapping[str, Any]
     repeats: int
-    modelled_tokens: int
     llama_command: Sequence[str] = ()
     vllm_url: str | None = None
 
@@ -95,8 +94,7 @@ class _Runner:
             raise SqsError(f"the schemes gave different replayed texts for prompt {seed + 1}, which is a bug in sqs-sd")
         record: Record = {"runs": [run | {"line": line.name} for run in runs], "peers": {}}
         if not line.pace:
-            step_s = max(edge.draft_step_s for edge in self._edges.values())
-            record["costs"] = {"draft_step_s": step_s, "row_s": (await self._rig.stated_costs()).row_us / 1e6}
+            record["costs"] = {"row_s": (await self._rig.stated_costs()).row_us / 1e6}
         if (repeat, line) == (0, plan.lines[0]):
             record["peers"] = await self._run_peers(seed)
         return record

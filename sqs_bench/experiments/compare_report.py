@@ -5,18 +5,15 @@ from collections.abc import Mapping, Sequence
 from statistics import median
 from typing import Any
 
-from edge_runtime.drafting.timing import Timing
 from sqs_bench.experiments import peers
 from sqs_bench.experiments.compare import BASELINE, NO_DRAFT, Comparison, Line
 from sqs_bench.journal import Record
 from sqs_bench.links import PRESETS
 from sqs_bench.report import Report, Section, plots
-from sqs_bench.simulation.break_even import Model, crossing
 from sqs_bench.summary import FEWEST_PROMPTS, Estimate, Runs, by_prompt, per, percentile, speed, where
 from sqs_core.wire.messages import Source
 
 _WORTHWHILE = 1.05
-_USUAL_RTT_MS = PRESETS["4g"].rtt_ms
 
 
 def report(plan: Comparison, records: Sequence[Record], facts: Mapping[str, str]) -> Report:
@@ -29,7 +26,6 @@ def report(plan: Comparison, records: Sequence[Record], facts: Mapping[str, str]
     plot = plots.bars(f"Speed beside the cloud alone, {label}", "× the cloud alone", ratios, level=1)
     theirs = {peer: [each["peers"][peer] for each in records if each["peers"]] for peer in records[0]["peers"]}
     costs = None if plan.pair.trace else _costs(runs, records)
-    modelled = costs and _modelled(plan, runs, costs)
     sections = [
         Section(f"Speed-up, {label}", _method(plan), _headline(rows), {"speed-up": plot}),
         Section("Speed", table=[_speed_row(row) for row in rows]),
@@ -47,10 +43,9 @@ def report(plan: Comparison, records: Sequence[Record], facts: Mapping[str, str]
         ),
         *(_beside(plan, runs, peer, each) for peer, each in theirs.items()),
         *([_costs_section(costs)] if costs else []),
-        *([_modelled_section(modelled)] if modelled else []),
         Section("Answers", table=[_answer_row(run) for run in where(runs, line=plan.lines[0].name)], folded=True),
     ]
-    data = {"summary": rows, "costs": costs, "modelled": modelled, "runs": runs, "peers": theirs}
+    data = {"summary": rows, "costs": costs, "runs": runs, "peers": theirs}
     enough = len(plan.prompts) >= FEWEST_PROMPTS
     verdict = advice(rows) if enough else f"Run {FEWEST_PROMPTS} or more prompts for advice."
     return Report("Does speculation pay here?", facts, sections, data, verdict)
@@ -207,8 +202,8 @@ def _beside(plan: Comparison, runs: Runs, peer: str, theirs: Runs) -> Section:
 
 
 def _costs(runs: Runs, records: Sequence[Record]) -> dict[str, float]:
-    costs = {name: median(record["costs"][name] for record in records) for name in ("draft_step_s", "row_s")}
-    return costs | {"token_s": per(where(runs, scheme=BASELINE), "decode_s", "decoded")}
+    row_s = median(record["costs"]["row_s"] for record in records)
+    return {"row_s": row_s, "token_s": per(where(runs, scheme=BASELINE), "decode_s", "decoded")}
 
 
 def _costs_section(costs: Mapping[str, float]) -> Section:
@@ -218,52 +213,3 @@ def _costs_section(costs: Mapping[str, float]) -> Section:
     }
     text = "A row's cost is the verifier's own estimate. The pass is plain streaming's time for a token, less one row."
     return Section("This verifier's pace, for a replay", text, [row])
-
-
-def _modelled(plan: Comparison, runs: Runs, costs: Mapping[str, float]) -> dict[str, Any] | None:
-    """Only rounds show how often a drafted token is accepted: the cloud runs just the hints that look likely."""
-    rounds = [run for run in runs if run["paper_bits"]]
-    if not (rounds and plan.modelled_tokens and costs["token_s"]):
-        return None
-    accepted = sum(run["accepted"] for run in rounds)
-    acceptance = accepted / (accepted + sum(run["resampled"] for run in rounds))
-    timing = Timing(
-        step=costs["draft_step_s"], round_trip=_USUAL_RTT_MS / 1000, target_pass=costs["token_s"], row=costs["row_s"]
-    )
-    model = Model(acceptance, plan.options["temperature"], timing, plan.modelled_tokens)
-    by_round_trip, by_draft_share = model.curves()
-    return {"model": model, "by_round_trip_ms": by_round_trip, "by_draft_share": by_draft_share}
-
-
-def _modelled_section(modelled: Mapping[str, Any]) -> Section:
-    model = modelled["model"]
-    trips = modelled["by_round_trip_ms"]
-    shares = modelled["by_draft_share"]
-    timing = model.timing
-    text = (
-        "Modelled, not measured: the real state machines on a virtual clock, with made-up logits that match the "
-        f"measured acceptance ({model.acceptance:.0%}), draft step ({1000 * timing.step:.0f} ms), pass "
-        f"({1000 * timing.target_pass:.0f} ms) and cost of a row ({1000 * timing.row:.0f} ms), on an unlimited uplink."
-    )
-
-    def limit(curve: Mapping[float, float], spec: str) -> str:
-        place = crossing(curve.items(), _WORTHWHILE)
-        return f"beyond {max(curve):{spec}}" if place is None else f"{place:{spec}}" if place else "never pays"
-
-    table = [
-        {"scheme": name, "round trip, ms": limit(trips[name], ".0f"), "draft step ÷ pass": limit(shares[name], ".2f")}
-        for name in trips
-    ]
-    gain = "× the cloud alone"
-    panels = [
-        plots.Panel("Modelled: by round trip", "round trip, ms", gain, trips, log_x=True, level=1),
-        plots.Panel(
-            f"Modelled: by draft speed, at {_USUAL_RTT_MS:g} ms",
-            "draft step ÷ target pass",
-            gain,
-            shares,
-            log_x=True,
-            level=1,
-        ),
-    ]
-    return Section("Modelled: where the gain falls under 5%", text, table, {"modelled": plots.lines(panels)})

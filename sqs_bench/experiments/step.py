@@ -1,7 +1,6 @@
 """What one pass of a model costs, beside the limit that memory bandwidth sets and beside other engines."""
 
 import math
-import random
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -16,7 +15,7 @@ from edge_runtime.options import Options
 from sqs_bench.experiments.engines import Engine, timed
 from sqs_bench.journal import Journal, Record
 from sqs_bench.report import Report, Section, plots
-from sqs_core.method.lattice import MAX_RESOLUTION, MAX_SUPPORT, Lattice, Proposal, quantise
+from sqs_core.method.lattice import Proposal, quantise
 from sqs_core.method.sampling import distribution
 from sqs_core.model.bundle import Bundle
 from sqs_core.model.decoder import Decoder
@@ -59,7 +58,7 @@ class Step:
         tokens = self.bundle.manifest.reference.tokens
         logits = self.decoder.run(self.decoder.open(), tokens, len(tokens))
         costs = {scheme: _sqs_seconds(logits, Options.given({"scheme": scheme})) for scheme in _SCHEMES}
-        return {"bytes_per_s": _bandwidth(self.threads), "sqs_s": costs, "largest_frame_s": _largest_frame_seconds()}
+        return {"bytes_per_s": _bandwidth(self.threads), "sqs_s": costs}
 
     def _report(self, records: Sequence[Record]) -> Report:
         def medians(engine: str, context: int) -> list[float]:
@@ -70,7 +69,6 @@ class Step:
 
         beside = [each for each in records if "sqs_s" in each]
         bandwidth = median(each["bytes_per_s"] for each in beside)
-        frame_s = median(each["largest_frame_s"] for each in beside)
         limit_s = _bytes_read(self.bundle) / bandwidth
         step_s = medians(TUNED, self.contexts[0])[0]
         passes: list[dict[str, Any]] = [
@@ -88,7 +86,6 @@ class Step:
         others = {
             f"reading the weights once, at {bandwidth / 1e9:.1f} GB/s": limit_s,
             **{f"{scheme}: softmax, sparsify, quantise, sample, encode": seconds for scheme, seconds in sqs_s.items()},
-            "decoding the largest legal round": frame_s,
         }
         series = {f"{row['engine']}, {row['context']}": _by_rows(row["seconds"]) for row in passes}
         panel = plots.Panel("A pass; dashed: the weights read once", "rows", "ms", series, level=1000 * limit_s)
@@ -112,7 +109,7 @@ class Step:
             "threads": str(self.threads),
             "hints": self.hint_description,
         }
-        data = {"passes": passes, "limit_s": limit_s, "sqs_s": sqs_s, "largest_frame_s": frame_s, "records": records}
+        data = {"passes": passes, "limit_s": limit_s, "sqs_s": sqs_s, "records": records}
         return Report("What a pass costs", facts, sections, data)
 
     def _pass_row(self, row: Mapping[str, Any]) -> dict[str, str]:
@@ -157,15 +154,3 @@ def _sqs_seconds(logits: Any, options: Options) -> float:
             codec.encode(m.Draft(0, (Proposal(lattice.sample(key << 56), lattice),)))
 
     return timed(describe_all) / len(logits)
-
-
-def _largest_frame_seconds() -> float:
-    """At every limit of the format at once, the vocabulary's included."""
-    generator = random.Random(0)
-    proposals = []
-    for _ in range(m.MAX_ROUND):
-        ids = sorted(generator.sample(range(m.MAX_VOCABULARY), MAX_SUPPORT))
-        counts = np.diff([0, *sorted(generator.sample(range(1, MAX_RESOLUTION), MAX_SUPPORT - 1)), MAX_RESOLUTION])
-        proposals.append(Proposal(ids[0], Lattice(tuple(ids), tuple(counts.tolist()))))
-    codec = Codec(m.MAX_VOCABULARY, MAX_RESOLUTION)
-    return timed(partial(codec.decode, codec.encode(m.Draft(0, tuple(proposals)))))

@@ -15,17 +15,17 @@ from sqs_bench.prompts import Prompt
 from sqs_bench.replay.backend import ReplayBackend
 from sqs_bench.replay.pace import Pace
 from sqs_bench.replay.trace import TOP, Answer, Trace
-from sqs_bench.simulation.models import TableDraft
+from sqs_bench.simulation.draft import SimulatedDraft
 from sqs_bench.simulation.run import Simulation
 from sqs_core.model.shortlist import Shortlist
 from sqs_core.wire.messages import Mode
 
 
-class _RecordedDraft(TableDraft):
+class _RecordedDraft(SimulatedDraft):
     """Off the recorded text it has a row of another prompt, which is as confident as a real one and of no use."""
 
     def __init__(self, recording: Recording, view: DraftView, index: int) -> None:
-        super().__init__(lambda _: np.empty(0))
+        super().__init__()
         self._view = view
         self._index = index
         self._first = len(recording.prompts[index])

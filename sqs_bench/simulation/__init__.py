@@ -1,1 +1,1 @@
-"""Both real state machines on a virtual clock, with made-up models. All that comes from here is modelled."""
+"""Both real state machines on a virtual clock. All that comes from here is modelled."""

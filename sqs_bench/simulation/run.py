@@ -21,7 +21,7 @@ from edge_runtime.results import Piece, Stats
 from edge_runtime.session import Session
 from edge_runtime.text.answer import AnswerParser
 from edge_runtime.text.output import Detokenizer
-from sqs_bench.simulation.models import TableDraft
+from sqs_bench.simulation.draft import SimulatedDraft
 from sqs_core.drafting.foreign import ForeignText
 from sqs_core.drafting.pool import TreePool
 from sqs_core.method.grammar import Grammars
@@ -50,7 +50,7 @@ class Simulation:
         self,
         opening: m.Open,
         options: Options,
-        draft: TableDraft | None,
+        draft: SimulatedDraft | None,
         backend: Backend,
         timing: Timing,
         tamper: Tamper = lambda message: [(0, message)],

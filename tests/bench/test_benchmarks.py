@@ -12,7 +12,6 @@ from parts.running import process, refused, run, succeeded, until
 from sqs_bench.experiments import peers
 from sqs_bench.experiments.compare_report import advice
 from sqs_bench.prompts import Prompt, read_prompts
-from sqs_bench.simulation.break_even import crossing
 from sqs_bench.summary import Estimate, estimate
 from sqs_core.errors import InputError, LinkError
 from sqs_core.plumbing.web.listening import listening
@@ -55,7 +54,7 @@ def test_compare(pair, flags, tmp_path):
     done = run("sqs-bench", *arguments)
     assert succeeded(done).splitlines()[-1].startswith("Use --scheme") and "Resuming: " in done.err
     data, page = results(tmp_path)
-    assert "&lt;script&gt;" in page and "Modelled" in page and len(data["runs"]) == 32
+    assert "&lt;script&gt;" in page and len(data["runs"]) == 32
     for row in data["summary"]:
         own, base = (
             [r for r in data["runs"] if (r["link"], r["scheme"]) == (row["link"], s)] for s in (row["scheme"], "cloud")
@@ -145,7 +144,6 @@ def test_advice_needs_a_clear_gain():
 
     assert advice(rows((1.5, 1.4, 1.6), (1.2, 0.9, 1.4))).endswith("1.50× on a, with no clear gain on b.")
     assert advice(rows((1.01, 1.005, 1.02), (1.2, 0.9, 1.4))).startswith("Use --scheme cloud")
-    assert crossing([(10, 1.5), (1000, 0.5)], 1) == pytest.approx(100)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])

@@ -9,6 +9,7 @@ from click.testing import CliRunner
 
 from edge_runtime.drafting.timing import Timing
 from edge_runtime.options import Options
+from parts.tables import TableBackend, TableDraft, made_up_pair
 from sqs_bench.commands.paper import paper
 from sqs_bench.paper import figures as figures_module
 from sqs_bench.paper import recording
@@ -16,7 +17,6 @@ from sqs_bench.paper.claims import verdict
 from sqs_bench.paper.recording import request
 from sqs_bench.paper.rounds import Rounds
 from sqs_bench.paper.scoring import score_position, target_logits
-from sqs_bench.simulation.models import TableBackend, TableDraft, made_up_pair
 from sqs_bench.simulation.run import Simulation
 from sqs_bench.summary import Estimate
 from sqs_core.errors import InputError

@@ -11,9 +11,8 @@ from cloud_verifier.engine.caches import Caches
 from cloud_verifier.engine.costs import PassCosts
 from cloud_verifier.engine.hints.ranking import likeliest
 from cloud_verifier.engine.request import Request
-from parts.tables import opening
+from parts.tables import TableBackend, opening
 from sqs_bench.simulation import crowd
-from sqs_bench.simulation.models import TableBackend
 from sqs_core.method.lattice import Lattice, Proposal
 from sqs_core.model.vocabulary import Vocabulary
 from sqs_core.wire import messages as m

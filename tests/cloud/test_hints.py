@@ -16,7 +16,7 @@ from cloud_verifier.engine.hints.draft import DraftHints
 from cloud_verifier.engine.hints.matches import NO_MATCH, TAIL, History, TextIndex, tail_of
 from cloud_verifier.engine.hints.memory import HintMemory
 from cloud_verifier.engine.request import Request
-from sqs_bench.simulation.models import TableBackend
+from parts.tables import TableBackend
 from sqs_core.method.sampling import Sampling
 from sqs_core.model.vocabulary import Vocabulary
 from sqs_core.wire import messages as m

@@ -13,8 +13,7 @@ from cloud_verifier.serving.throttle import Throttle
 from edge_runtime import AsyncClient, Client, ProtocolError
 from parts import tiny
 from parts.running import PATIENCE, Gated, fetch, metric, serving, until
-from parts.tables import scripted
-from sqs_bench.simulation.models import TableBackend
+from parts.tables import TableBackend, scripted
 from sqs_core.wire import messages as m
 
 SCHEMES = ["cloud", "coupled", "c-sqs", "k-sqs", "qs"] * 2

@@ -13,9 +13,8 @@ from cloud_verifier.backends.samplers import batched
 from cloud_verifier.backends.samplers.reference import LogitDraws
 from cloud_verifier.engine.request import Request
 from edge_runtime.drafting.rounds import RoundDrafter
-from parts.tables import converse
+from parts.tables import TableBackend, converse
 from parts.trees import BatchedTableBackend
-from sqs_bench.simulation.models import TableBackend
 from sqs_core.drafting.translation import Translation
 from sqs_core.method import noise, verify
 from sqs_core.method.lattice import Lattice, Proposal, quantise

@@ -9,8 +9,7 @@ from cloud_verifier.engine.batcher import Batcher, run_pass
 from cloud_verifier.engine.caches import Caches
 from cloud_verifier.engine.costs import PassCosts
 from cloud_verifier.engine.request import Request
-from parts.tables import opening
-from sqs_bench.simulation.models import TableBackend
+from parts.tables import TableBackend, opening
 from sqs_core.method import noise
 from sqs_core.method.lattice import MAX_SUPPORT, Proposal, quantise
 from sqs_core.method.sparsify import Conformal, TopK, dropped_mass

@@ -11,9 +11,8 @@ from tokenizers import Tokenizer, decoders, models
 
 from cloud_verifier.engine.batcher import Batcher
 from edge_runtime.options import Options
-from parts.tables import FAST_DRAFT, opening
+from parts.tables import FAST_DRAFT, TableBackend, TableDraft, opening
 from parts.trees import BatchedTableBackend
-from sqs_bench.simulation.models import TableBackend, TableDraft
 from sqs_bench.simulation.run import Simulation
 from sqs_core.errors import InputError
 from sqs_core.method.sampling import Sampling, distribution

@@ -6,8 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from edge_runtime.drafting.timing import Timing
-from parts.tables import FAST_DRAFT, converse, scripted
-from sqs_bench.simulation.models import TableDraft, made_up_pair
+from parts.tables import FAST_DRAFT, TableDraft, converse, made_up_pair, scripted
 from sqs_core.wire import messages as m
 
 SIZE = 64

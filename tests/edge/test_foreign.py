@@ -12,9 +12,8 @@ from edge_runtime import Client
 from edge_runtime.drafting.timing import Timing
 from parts import tiny
 from parts.running import serving
-from parts.tables import converse, opening
+from parts.tables import TableDraft, converse, made_up_pair, opening
 from parts.tokenizer_folders import TEMPLATE, byte_fallback, byte_level, metaspace, texts
-from sqs_bench.simulation.models import TableDraft, made_up_pair
 from sqs_core.drafting.foreign import ForeignText, ForeignTree
 from sqs_core.drafting.model import WholeDraft
 from sqs_core.drafting.translation import Translation

@@ -3,8 +3,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from parts.tables import FAST_DRAFT, converse, scripted
-from sqs_bench.simulation.models import TableDraft, made_up_pair
+from parts.tables import FAST_DRAFT, TableDraft, converse, made_up_pair, scripted
 from sqs_core.errors import InputError
 from sqs_core.method.sparsify import Conformal
 from sqs_core.wire import messages as m

@@ -10,8 +10,8 @@ from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
 from parts.running import fetch, process
+from parts.tables import TableBackend
 from parts.tool_templates import FAMILIES
-from sqs_bench.simulation.models import TableBackend
 
 QWEN = FAMILIES["qwen"]
 KEYS = ["key-of-ann", "key-of-bob", "key-of-cy"]

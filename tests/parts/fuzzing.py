@@ -15,7 +15,7 @@ from cloud_verifier.serving.limits import Limits
 from cloud_verifier.serving.metrics import Metrics
 from cloud_verifier.serving.scheduler import Scheduler
 from parts.frames import GOLDEN, GOLDEN_2, SIZES, bits
-from sqs_bench.simulation.models import TableBackend
+from parts.tables import TableBackend
 from sqs_core.errors import InputError
 from sqs_core.model.vocabulary import Vocabulary
 from sqs_core.wire import messages as m

@@ -4,16 +4,85 @@ from dataclasses import replace
 
 import numpy as np
 
+from cloud_verifier.backends import Backend
+from cloud_verifier.backends.samplers.reference import LogitDraws
 from edge_runtime.drafting.timing import Timing
 from edge_runtime.options import Options
-from sqs_bench.simulation.models import TableBackend, TableDraft
+from sqs_bench.simulation.draft import SimulatedDraft
 from sqs_bench.simulation.run import Simulation
 from sqs_core.drafting.foreign import ForeignText
+from sqs_core.model.shortlist import shortlist
 from sqs_core.model.vocabulary import Vocabulary
 from sqs_core.wire.info import Info
 from sqs_core.wire.messages import MAX_TEXT
 
 FAST_DRAFT = Timing(step=0.004, round_trip=0.02, target_pass=0.1, row=0.004)
+
+
+class TableDraft(SimulatedDraft):
+    def __init__(self, table, *limits, **named_limits):
+        super().__init__(*limits, **named_limits)
+        self._table = table
+        self._for_hints = False
+
+    def new_model(self, vocabulary, for_hints):
+        self._for_hints = for_hints
+        return super().new_model(vocabulary, for_hints)
+
+    def score(self, texts):
+        logits = np.array([self._table(text) for text in texts], np.float32)
+        return shortlist(logits) if self._for_hints and texts else logits
+
+
+class TableBackend(Backend):
+    """Its cache, too, holds the tokens themselves."""
+
+    tokenizer_json = ""
+    max_requests = 8
+    max_rows = 1024
+    chunk = 64
+
+    def __init__(self, table, vocabulary, context=2**16, trees=True):
+        self.info = Info("table", "fp64", "numpy", context, "0" * 16, vocabulary)
+        self._table = table
+        self._trees = trees
+
+    def reserve(self, cap=0):
+        return cap or 2**30
+
+    def cache_bytes(self, length):
+        return length
+
+    def open(self, rank=0):
+        return []
+
+    def release(self, cache):
+        cache.clear()
+
+    def takes_trees(self, requests, repeatable):
+        return self._trees
+
+    def run(self, batch):
+        return [LogitDraws(self.logits(rows), rows) for rows in batch]
+
+    def logits(self, rows):
+        rows.cache[rows.start :] = rows.tokens
+        trunk = rows.cache[: rows.root + 1]
+        return np.array([self._table(trunk + rows.guesses_to(row)) for row in range(rows.scored)])
+
+    def keep(self, rows, path):
+        rows.cache[rows.root :] = [rows.cache[rows.root + row] for row in path]
+
+
+def made_up_pair(size, disagreement):
+    """A draft and a target. Some positions are near certain and some wide open, and the draft adds noise to both."""
+
+    def logits(text, noise):
+        generator = np.random.default_rng(hash(tuple(text)) % 2**63)
+        falling = -np.log(np.arange(1, size + 1)) * (1.2 + generator.exponential(2))
+        return np.asarray(generator.permutation(falling) + noise * generator.standard_normal(size))
+
+    return lambda text: logits(text, disagreement), lambda text: logits(text, 0)
 
 
 def opening(size, count=8, prompt=(0,), seed=0, options=None, **changes):

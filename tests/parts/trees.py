@@ -6,7 +6,7 @@ import torch
 from cloud_verifier.backends import Rows
 from cloud_verifier.backends.samplers.batched import BatchedSampler
 from cloud_verifier.backends.samplers.table import split
-from sqs_bench.simulation.models import TableBackend
+from parts.tables import TableBackend
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 

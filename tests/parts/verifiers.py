@@ -2,8 +2,7 @@
 
 from edge_runtime.transport.http import Http
 from parts import tiny
-from parts.tables import scripted
-from sqs_bench.simulation.models import TableBackend
+from parts.tables import TableBackend, scripted
 
 
 def table_backend(pair, table, context=2**16):

@@ -1,0 +1,52 @@
+"""A draft model for a simulation, whose logits are any function of the text."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from copy import copy
+
+import numpy as np
+
+from sqs_core.drafting.model import Visible
+from sqs_core.method.sampling import Floats
+from sqs_core.model.shortlist import Shortlist
+
+
+class SimulatedDraft(ABC):
+    """Its cache holds the tokens themselves, so a wrong mask or rollback gives the logits of a wrong text."""
+
+    def __init__(self, context: int = 2**16, masks: bool = True, row_limit: int | None = None) -> None:
+        self.context = context
+        self.masks = masks
+        self.row_limit = row_limit
+        self.rows = 0  # Run so far.
+        self._cache: list[int] = []
+
+    def new_model(self, vocabulary: int, for_hints: bool) -> "SimulatedDraft":
+        """It serves one tree at a time."""
+        self._cache = []
+        return self
+
+    def run(self, tokens: Sequence[int], scored: int, repeatable: bool, visible: Visible) -> Floats | Shortlist:
+        self._cache += tokens
+        self.rows += len(tokens)
+        assert len(self._cache) <= self.context
+        if visible is None:
+            texts = [self._cache[: len(self._cache) - back] for back in reversed(range(scored))]
+        else:
+            texts = [np.array(self._cache)[row].tolist() for row in visible[len(tokens) - scored :]]
+        return self.score(texts)
+
+    @abstractmethod
+    def score(self, texts: Sequence[Sequence[int]]) -> Floats | Shortlist:
+        """A row of logits for each text."""
+
+    def keep(self, start: int, slots: Sequence[int]) -> None:
+        self._cache = self._cache[:start] + [self._cache[slot] for slot in slots]
+
+    def fork(self, length: int) -> "SimulatedDraft":
+        twin = copy(self)
+        twin.keep(length, ())
+        return twin
+
+    def cache_bytes(self, length: int) -> int:
+        return length
