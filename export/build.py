@@ -95,7 +95,8 @@ class _Export:
         files = {path.stem: rename_by_hash(path) for path in sorted(stage.iterdir())}
         origin = self._checkpoint.name, self._checkpoint.revision(), str(self._fields.get("model_type"))
         reference = Reference(self._encode(CHECK), [], [])
-        return Manifest(*origin, precision, self._context, *cache, self._vocabulary, files, reference, layout=layout)
+        manifest = Manifest(*origin, precision, self._context, *cache, self._vocabulary, files, reference)
+        return replace(manifest, layout=layout, sampling=self._checkpoint.sampling())
 
     def _finish(self, stage: Path, manifest: Manifest, expected: Array | None) -> None:
         """Run the bundle as a user will, and record the reference logits and the bundle's distance from them."""

@@ -46,6 +46,7 @@ class OnnxBackend(Backend):
             context_length=self._decoder.context,
             target=identity(manifest.revision, manifest.precision, manifest.files["weights"].sha256),
             vocabulary=manifest.vocabulary,
+            sampling=manifest.sampling,
         )
 
     def reserve(self, cap: int = 0) -> int:

@@ -49,6 +49,10 @@ class Checkpoint:
     def weights(self) -> Weights:
         return self._format.weights()
 
+    def sampling(self) -> dict[str, float]:
+        """The settings that its makers chose, by the names of `Sampling`."""
+        return self._format.sampling()
+
     def tokenizer(self, width: int, *, trust_remote_code: bool = False) -> tuple[Tokenizer, Vocabulary]:
         """Return a tokenizer that needs no other file, and its vocabulary. The output layer has `width` rows."""
         text = self._format.text(width, trust_remote_code)

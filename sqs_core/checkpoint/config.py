@@ -1,13 +1,19 @@
 """What config.json and generation_config.json say of any model, whatever runs it."""
 
+import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from sqs_core.checkpoint.files import read_json
-from sqs_core.errors import ModelError
+from sqs_core.errors import InputError, ModelError
+from sqs_core.method.sampling import Sampling
 
+_log = logging.getLogger(__name__)
+
+GENERATION_CONFIG = "generation_config.json"
+_SAMPLING_NAMES = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 _CONTEXT_NAMES = ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length")
 _TIED_BY_DEFAULT = ("gpt2", "gpt_neo", "gemma", "gemma2", "gemma3", "gemma3_text", "smollm3", "cohere", "cohere2")
 
@@ -52,10 +58,32 @@ def token_id(config: Mapping[str, Any], name: str) -> int:
 
 
 def end_tokens(folder: Path, config: Mapping[str, Any]) -> list[int]:
-    generation = read_json(folder / "generation_config.json")
+    generation = read_json(folder / GENERATION_CONFIG)
     stated = generation.get("eos_token_id", text_option(config, "eos_token_id"))
     ends = [end for end in (stated if isinstance(stated, list) else [stated]) if end is not None]
     if not all(isinstance(end, int) for end in ends):
-        path = folder / ("generation_config.json" if "eos_token_id" in generation else "config.json")
+        path = folder / (GENERATION_CONFIG if "eos_token_id" in generation else "config.json")
         raise ModelError(f"eos_token_id in {path} must be a whole number or a list of them")
     return ends
+
+
+def sampling_settings(stated: Mapping[str, Any], origin: Path) -> dict[str, float]:
+    """The sound settings among those of a generation config, by the names of `Sampling`.
+
+    `do_sample: false` means greedy, as in transformers. Where it is absent, what is stated applies, as in vLLM.
+    """
+    settings = {}
+    for name in _SAMPLING_NAMES:
+        if (value := stated.get(name)) is None:
+            continue
+        try:
+            if type(value) not in (int, float) or (name == "top_k" and value % 1):
+                raise InputError(f"{name} cannot be {value!r:.40}")
+            value = max(0, int(value)) if name == "top_k" else value  # vLLM and llama.cpp turn it off with -1.
+            Sampling(**{name: value})
+            settings[name] = value
+        except InputError as error:
+            _log.warning("warning: a setting in %r is ignored: %s", str(origin), error)
+    if not isinstance(stated.get("do_sample"), bool | None):
+        _log.warning("warning: a setting in %r is ignored: do_sample must be true or false", str(origin))
+    return settings | ({"temperature": 0} if stated.get("do_sample") is False else {})

@@ -20,6 +20,8 @@ class Format(Protocol):
 
     def weights(self) -> Weights: ...
 
+    def sampling(self) -> dict[str, float]: ...
+
     def text(self, width: int, trust_remote_code: bool) -> Text: ...
 
 
@@ -51,6 +53,9 @@ class Plain:
     def weights(self) -> Weights:
         return read_folder(self.with_weights(), self.config)
 
+    def sampling(self) -> dict[str, float]:
+        return _read_sampling(self.sources[0])
+
     def text(self, width: int, trust_remote_code: bool) -> Text:
         return _read_text(self.sources[0], self.config, width, trust_remote_code)
 
@@ -75,6 +80,9 @@ class Merged:
 
     def weights(self) -> Weights:
         return self._adapter.merge(self._base.weights(), self._base.config)
+
+    def sampling(self) -> dict[str, float]:
+        return _read_sampling(self.sources[0]) or self._base.sampling()
 
     def text(self, width: int, trust_remote_code: bool) -> Text:
         """What the adapter's folder has of tokenizer, templates and end tokens comes before the base's."""
@@ -106,11 +114,19 @@ class Gguf:
         with self._file.checked():
             return read_weights(self._file, self.config)
 
+    def sampling(self) -> dict[str, float]:
+        return config.sampling_settings(self._file.generation_config(), self._file.path)
+
     def text(self, width: int, trust_remote_code: bool) -> Text:
         from sqs_core.checkpoint.gguf.tokenizer import read_text
 
         with self._file.checked():
             return read_text(self._file)
+
+
+def _read_sampling(source: Source) -> dict[str, float]:
+    path = source.path / config.GENERATION_CONFIG
+    return config.sampling_settings(files.read_json(path), path)
 
 
 def _read_text(source: Source, fields: dict[str, Any], width: int, trust_remote_code: bool) -> Text:

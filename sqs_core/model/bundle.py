@@ -4,12 +4,13 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from tokenizers import Tokenizer
 
 from sqs_core.errors import ModelError
+from sqs_core.method.sampling import Sampling
 from sqs_core.model.vocabulary import Vocabulary
 
 FORMAT = 1
@@ -50,13 +51,14 @@ class Manifest:
     reference: Reference
     distance: float | None = None  # Mean total variation from fp32 on the sample, where the export could measure it.
     layout: str = "tuned"  # Or "traced", for a graph from optimum.
+    sampling: Mapping[str, int | float] = field(default_factory=dict)  # The checkpoint's, by the names of `Sampling`.
 
     def to_json(self) -> str:
         fields = asdict(self)
         for name in ("tool_template", "response_template"):  # Optional, so a manifest without them is written as read.
             if fields["vocabulary"][name] is None:
                 del fields["vocabulary"][name]
-        return json.dumps({"format": FORMAT, **fields})
+        return json.dumps({"format": FORMAT, **{name: value for name, value in fields.items() if value != {}}})
 
 
 def sha256(path: Path) -> str:
@@ -89,9 +91,10 @@ def read_manifest(folder: Path) -> Manifest:
         fields["files"] = {role: fields["files"].get(role) for role in _ROLES}
     try:
         manifest = TypeAdapter(Manifest).validate_json(json.dumps(fields), strict=True)
+        TypeAdapter(Sampling).validate_json(json.dumps(manifest.sampling), strict=True)
     except ValidationError as error:
         first = error.errors()[0]
-        raise damaged(path, f"{'.'.join(map(str, first['loc']))}: {first['msg']}") from None
+        raise damaged(path, f"{'.'.join(map(str, first['loc'])) or 'sampling'}: {first['msg']}") from None
     needed = vars(manifest.vocabulary).keys() - {"tool_template", "response_template"}
     if missing := needed - fields["vocabulary"].keys():  # A default would change the text.
         raise damaged(path, f"vocabulary has no {min(missing)}")

@@ -19,7 +19,7 @@ from sqs_core.model.bundle import FORMAT, MANIFEST, Bundle, is_bundle, sha256
 from sqs_core.model.providers import precision_for
 
 # Raise this when a checkpoint would export to another bundle than before. Cached bundles are then made again.
-EXPORT_VERSION = 2
+EXPORT_VERSION = 3
 
 # The package's name is a common one, so neither the current folder nor PYTHONPATH may come before ours.
 _RUN_EXPORT = "import sys; sys.path[:] = sys.argv.pop(1), *filter(None, sys.path); import export.child as c; c.main()"

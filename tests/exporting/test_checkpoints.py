@@ -40,15 +40,6 @@ def pickle_weights(folder, state, zipped=True, name="pytorch_model.bin"):
     torch.save(state, folder / name, _use_new_zipfile_serialization=zipped)
 
 
-def write_adapter(folder, base, value=1.0):
-    folder.mkdir(exist_ok=True)
-    (folder / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(base), "r": 1}))
-    at = "base_model.model.model.layers.0.self_attn.q_proj"
-    parts = {f"{at}.lora_A.weight": torch.full((1, 64), value), f"{at}.lora_B.weight": torch.full((64, 1), 0.01)}
-    save_file(parts, folder / "adapter_model.safetensors")
-    return folder
-
-
 def matches_transformers(folder):
     decoder = Decoder(tiny.bundle(folder))
     logits = decoder.run(decoder.open(), TEXT, len(TEXT))
@@ -140,14 +131,14 @@ def test_both_caches_notice_a_changed_file_adapter_or_base(pair, tmp_path, monke
     exported = []
     monkeypatch.setattr(store, "_export", lambda model, place, *_: exported.append(tiny.bundle(model, "fp32", place)))
     base = ggufs.write(pair.source, tmp_path / "base.gguf")
-    adapter = write_adapter(tmp_path / "adapter", base)
+    adapter = tiny.adapter(tmp_path / "adapter", base)
 
     def places(model):
         return store.obtain(str(model), "fp32").folder, converted(Checkpoint(str(model)), "fp32")
 
     seen = [*places(base), *places(adapter)]
     assert [*places(base), *places(adapter)] == seen and len(exported) == 2
-    seen += places(write_adapter(adapter, base, 2.0))
+    seen += places(tiny.adapter(adapter, base, 2.0))
     seen += places(ggufs.write(pair.source, base, kind="F16"))
     seen += places(adapter)
     assert len(set(seen)) == 10
@@ -206,7 +197,7 @@ def test_only_the_files_that_are_needed_come_from_the_hub(pair, tmp_path):
             folder := shutil.copytree(pair.source, tmp_path / "hub" / name), load_file(folder / "model.safetensors")
         )
     (tmp_path / "hub/old/model.safetensors").unlink()
-    write_adapter(tmp_path / "hub/lora", "acme/both")
+    tiny.adapter(tmp_path / "hub/lora", "acme/both")
 
     fetched = []
     names = ["acme/many:f16", "acme/many/Q8_0/m-Q8_0-00001-of-00002.gguf", "acme/old", "acme/lora"]

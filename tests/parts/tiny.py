@@ -5,6 +5,7 @@ import json
 import numpy as np
 import torch
 import transformers
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from export.build import build
@@ -70,6 +71,15 @@ def checkpoint(folder, family="llama", *, noise=0.0, seed=0, words=None, ends=EN
     model.to(dtype).save_pretrained(folder, **(save or {}))
     (words or tokenizer()).save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+    return folder
+
+
+def adapter(folder, base, value=1.0):
+    folder.mkdir(exist_ok=True)
+    (folder / "adapter_config.json").write_text(json.dumps({"base_model_name_or_path": str(base), "r": 1}))
+    at = "base_model.model.model.layers.0.self_attn.q_proj"
+    parts = {f"{at}.lora_A.weight": torch.full((1, 64), value), f"{at}.lora_B.weight": torch.full((64, 1), 0.01)}
+    save_file(parts, folder / "adapter_model.safetensors")
     return folder
 
 

@@ -62,6 +62,7 @@ class TorchBackend(Backend):
             context_length=min(context or longest, longest),
             target=identity(checkpoint.revision(), precision),
             vocabulary=vocabulary,
+            sampling=checkpoint.sampling(),
         )
         self.chunk = 64 if place.type == "cpu" else 512
         self._gpus = {weight.device for weight in self.model.parameters() if weight.is_cuda}

@@ -63,6 +63,7 @@ class VllmBackend(Backend):
                 context_length=facts.context,
                 target=identity(revision, "vllm", facts.precision, facts.variant),
                 vocabulary=vocabulary,
+                sampling=checkpoint.sampling(),
             )
             self.ranks = facts.ranks
             self.stages = facts.stages

@@ -16,6 +16,7 @@ from sqs_core.errors import ModelError
 
 _REQUIRED = object()
 _ROWS = 4096  # Dequantised at a time, since that takes several times the memory of its result.
+_SAMPLING_KEYS = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}  # Where transformers' name differs.
 
 
 class GgufFile:
@@ -50,6 +51,15 @@ class GgufFile:
     def option(self, key: str, default: Any = _REQUIRED) -> Any:
         """A key under the name of the architecture."""
         return self.get(f"{self.architecture}.{key}", default)
+
+    def generation_config(self) -> dict[str, Any]:
+        """The sampling settings. A float is stored in 32 bits, so 0.7 is rounded back from 0.699999988."""
+        prefix = "general.sampling."
+        stated = {key.removeprefix(prefix): self.get(key) for key in self._fields if key.startswith(prefix)}
+        return {
+            _SAMPLING_KEYS.get(key, key): round(value, 6) if isinstance(value, float) else value
+            for key, value in stated.items()
+        }
 
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(map(int, reversed(self._tensor(name).shape)))
