@@ -112,7 +112,8 @@ def main(
     from dataclasses import fields
     from functools import partial
 
-    from cloud_verifier.backends.choice import Target, load
+    from cloud_verifier.backends import BackendOptions
+    from cloud_verifier.backends.choice import load
     from cloud_verifier.serving.server import Verifier
     from cloud_verifier.serving.service import serve, tls_context
     from sqs_core.plumbing.web.access import check_exposure
@@ -125,7 +126,7 @@ def main(
     if cache_mb and settings["backend"] == "vllm":
         raise InputError("vLLM sizes its own KV cache: in place of --cache-mb, pass `-- --gpu-memory-utilization`")
     tls = tls_context(tls_cert, tls_key)
-    target = Target(**{field.name: settings.pop(field.name) for field in fields(Target)})
+    target = BackendOptions(**{field.name: settings.pop(field.name) for field in fields(BackendOptions)})
     settings["cache_bytes"] = cache_mb and cache_mb << 20
     settings["hint_memory_bytes"] = hint_memory_mb << 20
     limits = Limits(**{name: value for name, value in settings.items() if value is not None})

@@ -38,14 +38,14 @@ def find_device(settings: DraftSettings) -> Device:
     """It blocks: the first call on a machine compiles the kernels."""
     from sqs_core.model.hinting import default_threads
     from sqs_core.model.native.library import load_library
-    from sqs_core.model.native.weights import UnsupportedError
+    from sqs_core.model.native.weights import NoKernelsError
 
     threads = settings.threads or default_threads()
     if providers.precision_for(settings.provider) != "int8":
         return Device(gpu=True, kernels=False, threads=threads)
     try:
         load_library()
-    except UnsupportedError:
+    except NoKernelsError:
         return Device(gpu=False, kernels=False, threads=threads)
     return Device(gpu=False, kernels=True, threads=threads)
 

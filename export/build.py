@@ -11,11 +11,11 @@ from export.config import Config
 from export.reference import softmax
 from export.samples import CALIBRATION, CHECK
 from export.staging import rename_by_hash, staged
-from export.transformer import Array
-from export.tuned import Progress, Tuned, check_family
+from export.tuned import Progress, TunedExport, check_family
 from sqs_core.checkpoint import Checkpoint
 from sqs_core.checkpoint.config import context_length
 from sqs_core.checkpoint.converted import converted
+from sqs_core.checkpoint.weights import Array
 from sqs_core.errors import InputError, ModelError, UnsupportedError
 from sqs_core.model.bundle import MANIFEST, Bundle, Manifest, Reference
 from sqs_core.model.decoder import Decoder
@@ -58,7 +58,7 @@ class _Export:
 
     def tuned(self, precision: str) -> Bundle:
         check_family(self._fields)
-        tuned = Tuned(self._fields, self._checkpoint.weights())
+        tuned = TunedExport(self._fields, self._checkpoint.weights())
         model = tuned.model
         self._read_tokenizer(model.context, model.vocabulary_size)
         with staged(self._destination) as stage:

@@ -13,8 +13,9 @@ from numpy.typing import DTypeLike
 from export.precision import Linears
 from export.rotation import rotate_values
 from export.smoothing import smooth
-from export.transformer import Array, Block, Linear, Norm, Rotary, Transformer
+from export.transformer import Block, Linear, Norm, Rotary, Transformer
 from export.writer import Writer, element_type, integers
+from sqs_core.checkpoint.weights import Array
 
 _SHARED_DIRECTIONS = 7
 

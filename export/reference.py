@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from export.transformer import Array, Block, Linear, Norm, Rotary, Transformer
+from export.transformer import Block, Linear, Norm, Rotary, Transformer
+from sqs_core.checkpoint.weights import Array
 
 
 class Forward:

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from export.transformer import Array, Block, Linear, Transformer
+from export.transformer import Block, Linear, Transformer
+from sqs_core.checkpoint.weights import Array
 
 _BLOCK = 64
 

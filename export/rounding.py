@@ -8,7 +8,7 @@ so far. Tracking only the largest directions keeps this to a fraction of a forwa
 import numpy as np
 from numpy.typing import NDArray
 
-from export.transformer import Array
+from sqs_core.checkpoint.weights import Array
 
 _DIRECTIONS = 48
 _COLUMNS = 16  # Rounded together.

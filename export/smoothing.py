@@ -7,7 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from export.transformer import Array, Block, Linear, Norm
+from export.transformer import Block, Linear, Norm
+from sqs_core.checkpoint.weights import Array
 
 
 def smooth(block: Block, gated: bool) -> Block:

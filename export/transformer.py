@@ -4,9 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[np.float32]
+from sqs_core.checkpoint.weights import Array
 
 # From transformers' names to ours.
 ACTIVATIONS = {

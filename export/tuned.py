@@ -10,9 +10,8 @@ from export.families import FAMILIES
 from export.graph import Graph
 from export.reference import Forward
 from export.tensors import Tensors
-from export.transformer import Array
 from export.writer import Writer
-from sqs_core.checkpoint.weights import Weights
+from sqs_core.checkpoint.weights import Array, Weights
 from sqs_core.errors import ModelError, UnsupportedError
 
 Progress = Callable[[str, int, int], None]  # What is under way, steps done, steps in all.
@@ -28,7 +27,7 @@ def check_family(fields: Mapping[str, Any]) -> None:
     Config(fields).one_of("quantization_config", [None], None)
 
 
-class Tuned:
+class TunedExport:
     def __init__(self, fields: Mapping[str, Any], weights: Weights) -> None:
         config = Config(fields)
         self._tensors = Tensors(weights)

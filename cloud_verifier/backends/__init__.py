@@ -17,6 +17,27 @@ from sqs_core.wire.info import Info
 from sqs_core.wire.messages import Open
 
 
+@dataclass(frozen=True)
+class BackendOptions:
+    """The model to serve, and the flags of sqs-cloud that say how."""
+
+    model: str
+    backend: str = "auto"
+    precision: str | None = None
+    device: str | None = None
+    threads: int | None = None
+    context: int | None = None
+    max_batch: int | None = None
+    trust_remote_code: bool = False
+    no_cuda_graphs: bool = False
+    engine_options: tuple[str, ...] = ()
+    engine_timeout: float = 60
+
+    @property
+    def placement(self) -> dict[str, Any]:
+        return {"device": self.device, "threads": self.threads, "context": self.context, "max_batch": self.max_batch}
+
+
 @dataclass(eq=False, slots=True)
 class Rows:
     """One request's share of a pass: a chain of prefill, and then a tree of scored rows. Either may be empty.

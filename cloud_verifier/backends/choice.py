@@ -1,12 +1,10 @@
 """Loads the backend that the flags ask for, or the fastest that can serve the model."""
 
 import os
-from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
-from cloud_verifier.backends import Backend
+from cloud_verifier.backends import Backend, BackendOptions
 from sqs_core.errors import InputError, ModelError, UnsupportedError
 from sqs_core.model.bundle import is_bundle
 
@@ -14,26 +12,7 @@ _VLLM_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
 _INSTALL = 'install it with `pip install ".[cloud]"` in the sqs-sd checkout'
 
 
-@dataclass(frozen=True)
-class Target:
-    model: str
-    backend: str = "auto"
-    precision: str | None = None
-    device: str | None = None
-    threads: int | None = None
-    context: int | None = None
-    max_batch: int | None = None
-    trust_remote_code: bool = False
-    no_cuda_graphs: bool = False
-    engine_options: tuple[str, ...] = ()
-    engine_timeout: float = 60
-
-    @property
-    def placement(self) -> dict[str, Any]:
-        return {"device": self.device, "threads": self.threads, "context": self.context, "max_batch": self.max_batch}
-
-
-def load(target: Target) -> Backend:
+def load(target: BackendOptions) -> Backend:
     bundled = is_bundle(Path(target.model).expanduser())
     if bundled and target.backend not in ("auto", "onnx"):
         raise InputError(f"{target.model} is a bundle, which only --backend onnx can serve")
@@ -56,7 +35,7 @@ def _has_torch() -> bool:
     return all(find_spec(name) for name in ("torch", "transformers", "accelerate"))
 
 
-def _suits_onnx(target: Target) -> bool:
+def _suits_onnx(target: BackendOptions) -> bool:
     if target.precision in ("int8", "int4", "bf16"):
         return target.precision != "bf16"
     if target.device is not None or not _has_torch():
@@ -66,7 +45,7 @@ def _suits_onnx(target: Target) -> bool:
     return not torch.cuda.is_available()
 
 
-def _onnx(target: Target) -> Backend:
+def _onnx(target: BackendOptions) -> Backend:
     from cloud_verifier.backends.onnx import OnnxBackend
     from sqs_core.model.store import obtain
 
@@ -76,7 +55,7 @@ def _onnx(target: Target) -> Backend:
     return OnnxBackend(bundle, **target.placement)
 
 
-def _torch(target: Target) -> Backend:
+def _torch(target: BackendOptions) -> Backend:
     if not _has_torch():
         raise ModelError(f"the torch backend needs torch, transformers and accelerate: {_INSTALL}")
     from cloud_verifier.backends.torch import TorchBackend
@@ -90,7 +69,7 @@ def _torch(target: Target) -> Backend:
     )
 
 
-def _vllm(target: Target) -> Backend:
+def _vllm(target: BackendOptions) -> Backend:
     from cloud_verifier.backends.vllm import VllmBackend
 
     if target.device:

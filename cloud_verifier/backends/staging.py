@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 Arrays = dict[str, NDArray[Any]]
-Tensors = dict[str, Tensor]
+StagedTensors = dict[str, Tensor]
 
 _ALIGNMENT = 16  # Bytes.
 
@@ -24,9 +24,9 @@ class Staging:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._buffers: dict[tuple[Any, ...], tuple[Tensor, Tensor, Arrays, Tensors]] = {}
+        self._buffers: dict[tuple[Any, ...], tuple[Tensor, Tensor, Arrays, StagedTensors]] = {}
 
-    def upload(self, arrays: Arrays) -> Tensors:
+    def upload(self, arrays: Arrays) -> StagedTensors:
         layout = tuple([(name, array.shape) for name, array in arrays.items()])
         if layout not in self._buffers:
             self._buffers[layout] = self._allocate(arrays)
@@ -36,12 +36,12 @@ class Staging:
         device.copy_(host, non_blocking=True)
         return device_views
 
-    def _allocate(self, arrays: Arrays) -> tuple[Tensor, Tensor, Arrays, Tensors]:
+    def _allocate(self, arrays: Arrays) -> tuple[Tensor, Tensor, Arrays, StagedTensors]:
         starts = np.cumsum([0] + [-(-array.nbytes // _ALIGNMENT) * _ALIGNMENT for array in arrays.values()]).tolist()
         host = torch.empty(starts[-1], dtype=torch.uint8, pin_memory=self._device.type == "cuda")
         device = torch.empty_like(host, device=self._device)
 
-        def views(buffer: Tensor) -> Tensors:
+        def views(buffer: Tensor) -> StagedTensors:
             return {
                 name: buffer[start : start + array.nbytes].view(getattr(torch, array.dtype.name)).view(array.shape)
                 for (name, array), start in zip(arrays.items(), starts, strict=False)

@@ -8,7 +8,8 @@ from export.config import Config
 from export.families.llama import describe, head_size, sliding_layers
 from export.families.rotary import scaled_rotary
 from export.tensors import Tensors
-from export.transformer import Array, Block, Norm, Rotary, Transformer
+from export.transformer import Block, Norm, Rotary, Transformer
+from sqs_core.checkpoint.weights import Array
 
 # The configs of the checkpoints that see images leave out every option that has its default value.
 _DEFAULTS = {

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from export.tensors import Tensors
-from export.transformer import Array, Linear, Norm
+from export.transformer import Linear, Norm
+from sqs_core.checkpoint.weights import Array
 
 
 def linear(tensors: Tensors, name: str, bias: bool = True) -> Linear:

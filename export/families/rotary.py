@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 
 from export.config import Config
-from export.transformer import Array, Rotary
+from export.transformer import Rotary
+from sqs_core.checkpoint.weights import Array
 from sqs_core.errors import UnsupportedError
 
-Options = Mapping[str, Any]
+RopeOptions = Mapping[str, Any]
 
 _TRAINED = "original_max_position_embeddings"
 # transformers ignores those that the kind of scaling has no use for.
@@ -21,7 +22,7 @@ _OPTIONS = {
 }
 
 
-def read_rotary(config: Config, head_size: int, *, partial: bool = False, aliases: Options | None = None) -> Rotary:
+def read_rotary(config: Config, head_size: int, *, partial: bool = False, aliases: RopeOptions | None = None) -> Rotary:
     """The rotary positions of a model that has one kind. `aliases` gives a family's own names for kinds of scaling."""
     # transformers 4 wrote rope_theta and rope_scaling, and 5 joins them as rope_parameters.
     joined = config.get("rope_parameters", {})
@@ -44,7 +45,7 @@ def read_rotary(config: Config, head_size: int, *, partial: bool = False, aliase
     return scaled_rotary(config, name, options, head_size)
 
 
-def scaled_rotary(config: Config, name: str, options: Options, size: int) -> Rotary:
+def scaled_rotary(config: Config, name: str, options: RopeOptions, size: int) -> Rotary:
     """Turn `size` channels of each head as `options` say. `name` is the field of `config` to blame for them."""
     context = config.get("max_position_embeddings", 2048)
     options = {_TRAINED: context} | {key: value for key, value in options.items() if value is not None}
@@ -62,26 +63,26 @@ def scaled_rotary(config: Config, name: str, options: Options, size: int) -> Rot
     return rotary
 
 
-def _kind(options: Options) -> Any:
+def _kind(options: RopeOptions) -> Any:
     return options.get("rope_type", options.get("type", "default"))
 
 
-def _unscaled(plain: Array, options: Options, context: int) -> Rotary:
+def _unscaled(plain: Array, options: RopeOptions, context: int) -> Rotary:
     return Rotary(plain, context)
 
 
-def _linear(plain: Array, options: Options, context: int) -> Rotary:
+def _linear(plain: Array, options: RopeOptions, context: int) -> Rotary:
     return Rotary(plain / options["factor"], context)
 
 
-def _llama3(plain: Array, options: Options, context: int) -> Rotary:
+def _llama3(plain: Array, options: RopeOptions, context: int) -> Rotary:
     """High frequencies are left as they are, low ones are scaled, and those between are blended."""
     low = options["low_freq_factor"]
     kept = np.clip((options[_TRAINED] * plain / (2 * math.pi) - low) / (options["high_freq_factor"] - low), 0, 1)
     return Rotary(kept * plain + (1 - kept) * (plain / options["factor"]), context)
 
 
-def _yarn(plain: Array, options: Options, context: int) -> Rotary:
+def _yarn(plain: Array, options: RopeOptions, context: int) -> Rotary:
     """YaRN (Peng et al.) blends by a frequency's index, and sharpens attention to make up for the longer text."""
     trained = options[_TRAINED]
     factor = options.get("factor", context / trained)
@@ -109,7 +110,7 @@ def _yarn(plain: Array, options: Options, context: int) -> Rotary:
     return Rotary(scaled * (plain / factor) + (1 - scaled) * plain, context, options.get("attention_factor", amplitude))
 
 
-def _longrope(plain: Array, options: Options, context: int) -> Rotary:
+def _longrope(plain: Array, options: RopeOptions, context: int) -> Rotary:
     """Past the trained length, transformers reads the whole text again with the long factors.
 
     A cache cannot follow that, so the context ends there.
@@ -125,7 +126,7 @@ def _longrope(plain: Array, options: Options, context: int) -> Rotary:
     return Rotary(frequencies, context, options.get("attention_factor", amplitude))
 
 
-_KINDS: dict[str, Callable[[Array, Options, int], Rotary]] = {
+_KINDS: dict[str, Callable[[Array, RopeOptions, int], Rotary]] = {
     "default": _unscaled,
     "dynamic": _unscaled,  # It begins to scale only past the context.
     "linear": _linear,

@@ -36,12 +36,12 @@ def record(prompts: Path | None, max_tokens: int, temperature: float, output: Pa
     """
     import asyncio
 
-    from cloud_verifier.backends.choice import Target
+    from cloud_verifier.backends import BackendOptions
     from sqs_bench.prompts import read_all_prompts
     from sqs_bench.replay import recording
 
     check_range("temperature", temperature, 0, 100)
     chosen = read_all_prompts(prompts)
-    trace = asyncio.run(recording.record(Target(**target), chosen, max_tokens, temperature, output, fresh))
+    trace = asyncio.run(recording.record(BackendOptions(**target), chosen, max_tokens, temperature, output, fresh))
     tokens = sum(len(answer.tokens) for answer in trace.answers)
     note(f"Wrote {output}: {len(trace.answers)} answers of {trace.info.model}, with {tokens} tokens in all")

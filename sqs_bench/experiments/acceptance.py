@@ -9,7 +9,7 @@ from itertools import accumulate
 import numpy as np
 from tokenizers import Tokenizer
 
-from cloud_verifier.backends import Backend, Rows, chain, choice
+from cloud_verifier.backends import Backend, BackendOptions, Rows, chain, choice
 from edge_runtime.driver import encode, encode_for_draft
 from edge_runtime.options import Options
 from edge_runtime.target import Target
@@ -47,7 +47,7 @@ class Acceptance:
     shuffle: bool
 
     async def run(self, journal: Journal, threads: int | None) -> Report:
-        backend = choice.load(choice.Target(self.target, threads=threads))
+        backend = choice.load(BackendOptions(self.target, threads=threads))
         backend.reserve()
         target = Target(backend.info, Tokenizer.from_str(backend.tokenizer_json))
         draft = _Draft(self.draft, threads)

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from cloud_verifier.backends import Rows
 from cloud_verifier.backends.samplers.batched import BatchedSampler
-from cloud_verifier.backends.samplers.table import Table, TableDraws, split
+from cloud_verifier.backends.samplers.table import DrawTable, TableDraws, split
 from cloud_verifier.backends.staging import bucket
 from cloud_verifier.backends.torch.paged import PagedRunner
 from cloud_verifier.backends.vllm import messages
@@ -43,7 +43,7 @@ class Paused(KeyedBackend):
         if self._ended is not None:
             self._ended += seconds
 
-    def pause(self, batch: Sequence[Rows]) -> Table:
+    def pause(self, batch: Sequence[Rows]) -> DrawTable:
         started = time.perf_counter()
         decoding = len(batch) == self.streams and all(rows.start == rows.root > 0 for rows in batch)
         full = decoding and sum(rows.scored for rows in batch) == self._full

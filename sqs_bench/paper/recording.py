@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer
 
-from cloud_verifier.backends import Backend
-from cloud_verifier.backends.choice import Target, load
+from cloud_verifier.backends import Backend, BackendOptions
+from cloud_verifier.backends.choice import load
 from cloud_verifier.engine.batcher import Batcher, run_pass
 from cloud_verifier.engine.caches import Caches
 from cloud_verifier.engine.costs import PassCosts
@@ -81,7 +81,7 @@ class _Loaded:
 
     @cached_property
     def _backend(self) -> Backend:
-        return load(Target(self._target, max_batch=_GROUP))
+        return load(BackendOptions(self._target, max_batch=_GROUP))
 
     @cached_property
     def _batcher(self) -> Batcher:

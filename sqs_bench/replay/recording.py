@@ -6,8 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
-from cloud_verifier.backends import Backend, Rows
-from cloud_verifier.backends.choice import Target, load
+from cloud_verifier.backends import Backend, BackendOptions, Rows
+from cloud_verifier.backends.choice import load
 from cloud_verifier.serving.limits import Limits
 from cloud_verifier.serving.server import Verifier
 from edge_runtime import AsyncClient
@@ -56,7 +56,7 @@ class _Tap:
 
 
 async def record(
-    target: Target, prompts: Sequence[Prompt], max_tokens: int, temperature: float, path: Path, fresh: bool
+    target: BackendOptions, prompts: Sequence[Prompt], max_tokens: int, temperature: float, path: Path, fresh: bool
 ) -> Trace:
     """Each answer is on disk as soon as it ends. A trace that holds the first of the same prompts is continued."""
     earlier = None if fresh else _earlier(path, prompts, max_tokens, temperature)

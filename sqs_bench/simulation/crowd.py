@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from cloud_verifier.backends import Backend, Rows
-from cloud_verifier.backends.samplers.table import Table, TableDraws, split
+from cloud_verifier.backends.samplers.table import DrawTable, TableDraws, split
 from cloud_verifier.engine.batcher import Batcher, run_pass
 from cloud_verifier.engine.request import Request
 from sqs_core.method.noise import position_key
@@ -48,7 +48,7 @@ class KeyedBackend(Backend):
     def run(self, batch: Sequence[Rows]) -> Sequence[TableDraws]:
         return split(self.draw(batch), batch)
 
-    def draw(self, batch: Sequence[Rows]) -> Table:
+    def draw(self, batch: Sequence[Rows]) -> DrawTable:
         return np.array([(key % VOCABULARY, 0) for rows in batch for key in rows.keys], np.float32).reshape(-1, 2)
 
 

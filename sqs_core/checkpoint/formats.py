@@ -6,26 +6,26 @@ from typing import Any, Protocol
 
 from sqs_core.checkpoint import config, files, hub
 from sqs_core.checkpoint.lora import Adapter
-from sqs_core.checkpoint.source import Source, find
+from sqs_core.checkpoint.source import Location, find
 from sqs_core.checkpoint.template import read_response_template, read_templates
-from sqs_core.checkpoint.tokenizer import Text, convert_tokenizer, read_tokenizer
+from sqs_core.checkpoint.tokenizer import TextSetup, convert_tokenizer, read_tokenizer
 from sqs_core.checkpoint.tokenizer_config import STANDARD_NAMES, TokenizerConfig
 from sqs_core.checkpoint.weights import Weights, read_folder
 from sqs_core.errors import ModelError
 
 
 class Format(Protocol):
-    sources: list[Source]
+    sources: list[Location]
     config: dict[str, Any]
 
     def weights(self) -> Weights: ...
 
     def sampling(self) -> dict[str, float]: ...
 
-    def text(self, width: int, trust_remote_code: bool) -> Text: ...
+    def text(self, width: int, trust_remote_code: bool) -> TextSetup: ...
 
 
-def open_format(source: Source) -> Format:
+def open_format(source: Location) -> Format:
     if source.is_gguf:
         return Gguf(source)
     return Merged(source) if source.is_adapter else Plain(source)
@@ -34,7 +34,7 @@ def open_format(source: Source) -> Format:
 class Plain:
     """A folder as transformers saves it."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Location) -> None:
         if not source.has_config:
             raise ModelError(
                 f"{source.model} has no config.json, {files.ADAPTER_CONFIG} or GGUF file, "
@@ -56,14 +56,14 @@ class Plain:
     def sampling(self) -> dict[str, float]:
         return _read_sampling(self.sources[0])
 
-    def text(self, width: int, trust_remote_code: bool) -> Text:
+    def text(self, width: int, trust_remote_code: bool) -> TextSetup:
         return _read_text(self.sources[0], self.config, width, trust_remote_code)
 
 
 class Merged:
     """A LoRA adapter on its base."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Location) -> None:
         self._adapter = Adapter(source.path)
         name, branch = source.base()
         try:
@@ -84,7 +84,7 @@ class Merged:
     def sampling(self) -> dict[str, float]:
         return _read_sampling(self.sources[0]) or self._base.sampling()
 
-    def text(self, width: int, trust_remote_code: bool) -> Text:
+    def text(self, width: int, trust_remote_code: bool) -> TextSetup:
         """What the adapter's folder has of tokenizer, templates and end tokens comes before the base's."""
         own, base = self.sources
         if not own.has_tokenizer:
@@ -99,7 +99,7 @@ class Merged:
 class Gguf:
     """A file of llama.cpp's. Its modules are imported late, as the `gguf` package takes a while."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Location) -> None:
         from sqs_core.checkpoint.gguf.config import read_config
         from sqs_core.checkpoint.gguf.file import GgufFile
 
@@ -117,19 +117,19 @@ class Gguf:
     def sampling(self) -> dict[str, float]:
         return config.sampling_settings(self._file.generation_config(), self._file.path)
 
-    def text(self, width: int, trust_remote_code: bool) -> Text:
+    def text(self, width: int, trust_remote_code: bool) -> TextSetup:
         from sqs_core.checkpoint.gguf.tokenizer import read_text
 
         with self._file.checked():
             return read_text(self._file)
 
 
-def _read_sampling(source: Source) -> dict[str, float]:
+def _read_sampling(source: Location) -> dict[str, float]:
     path = source.path / config.GENERATION_CONFIG
     return config.sampling_settings(files.read_json(path), path)
 
 
-def _read_text(source: Source, fields: dict[str, Any], width: int, trust_remote_code: bool) -> Text:
+def _read_text(source: Location, fields: dict[str, Any], width: int, trust_remote_code: bool) -> TextSetup:
     folder = source.path
     settings = TokenizerConfig(folder, fields)
     named = {name: token.content for name, token in settings.named.items()}
@@ -151,4 +151,4 @@ def _read_text(source: Source, fields: dict[str, Any], width: int, trust_remote_
             if 0 <= index < size and (token := tokenizer.id_to_token(index)):
                 named[name] = token
     ends = [*config.end_tokens(folder, fields), ids.get(named.get("eos_token", ""), -1)]
-    return Text(tokenizer, named, ends, read_templates(folder), read_response_template(folder))
+    return TextSetup(tokenizer, named, ends, read_templates(folder), read_response_template(folder))

@@ -15,7 +15,7 @@ _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 
 
 @dataclass(frozen=True)
-class Source:
+class Location:
     model: str  # As the user gave it.
     path: Path  # A folder, or a GGUF file.
     is_local: bool
@@ -73,7 +73,7 @@ class Source:
         return f"set base_model_name_or_path in {self.path / ADAPTER_CONFIG} to the folder or the hub id of its base"
 
 
-def find_local(model: str) -> Source | None:
+def find_local(model: str) -> Location | None:
     """Return None if nothing on this machine has that name."""
     if not _exists(model):
         return None
@@ -81,18 +81,18 @@ def find_local(model: str) -> Source | None:
     if not path.is_dir():
         if path.suffix in (".json", ".safetensors", ".bin", ".onnx"):
             raise ModelError(f"{model} is one file of a model: name its folder")
-        return Source(model, path, True)
-    source = Source(model, path, True)
+        return Location(model, path, True)
+    source = Location(model, path, True)
     if not source.is_adapter and not (source.has_config and files.weight_files(path, {})):
         names = _gguf_models(each.name for each in path.iterdir())
         if len(names) > 1:
             raise ModelError(f"{model} holds {len(names)} GGUF models: name one, such as {path / names[0]}")
         if names:
-            return Source(model, path / names[0], True)
+            return Location(model, path / names[0], True)
     return source
 
 
-def find(model: str, branch: str | None = None) -> Source:
+def find(model: str, branch: str | None = None) -> Location:
     """From the hub, download a checkpoint's small files, but the whole of an adapter or a GGUF file."""
     if source := find_local(model):
         return source
@@ -110,7 +110,7 @@ def find(model: str, branch: str | None = None) -> Source:
     if model.lower().endswith(".gguf"):
         raise ModelError(f"there is no file {model}: check the path, or name one on the hub as OWNER/MODEL/FILE.gguf")
 
-    source = Source(model, hub.download(model, hub.SMALL_FILES, branch), False, branch)
+    source = Location(model, hub.download(model, hub.SMALL_FILES, branch), False, branch)
     if (source.path / ADAPTER_CONFIG).is_file():
         hub.download_first(model, ADAPTER_WEIGHTS, branch)
     elif not (source.has_config and source.has_tokenizer):  # A repository of GGUF files may have a config.json too.
@@ -120,7 +120,7 @@ def find(model: str, branch: str | None = None) -> Source:
     return source
 
 
-def stamp(source: Source) -> str:
+def stamp(source: Location) -> str:
     """Changes whenever the files of a model on this machine do, or those of its base. It reads no weights."""
     base = find_local(source.base()[0]) if source.is_adapter else None
     return files.stamp_files(source.files() + (base.files() if base else []))
@@ -139,11 +139,11 @@ def _gguf_models(names: Iterable[str]) -> list[str]:
     return sorted({files.gguf_parts(Path(name))[0].as_posix() for name in models})
 
 
-def _download_gguf(model: str, repository: str, branch: str | None, chosen: list[str], names: list[str]) -> Source:
+def _download_gguf(model: str, repository: str, branch: str | None, chosen: list[str], names: list[str]) -> Location:
     if not names:
         raise ModelError(f"{repository} has no GGUF files: name it alone, as a checkpoint")
     if len(chosen) != 1:
         cause = f"{model} could be any of {len(chosen)} GGUF files" if chosen else f"there is no {model}"
         raise ModelError(f"{cause}: name one as {repository}/FILE, of {', '.join(chosen or names)}")
     parts = [part.as_posix() for part in files.gguf_parts(Path(chosen[0]))]
-    return Source(model, hub.download(repository, hub.exactly(parts), branch) / parts[0], False, branch)
+    return Location(model, hub.download(repository, hub.exactly(parts), branch) / parts[0], False, branch)

@@ -19,7 +19,7 @@ QWEN2_WORDS = (
 
 
 @dataclass(frozen=True)
-class Text:
+class TextSetup:
     """All that a model's files say of text."""
 
     tokenizer: Tokenizer

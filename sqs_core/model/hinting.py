@@ -13,7 +13,7 @@ from sqs_core.model.bundle import Bundle, Manifest
 from sqs_core.model.cache import Cache
 from sqs_core.model.decoder import Decoder
 from sqs_core.model.native.decoder import NativeDecoder
-from sqs_core.model.native.weights import UnsupportedError
+from sqs_core.model.native.weights import NoKernelsError
 from sqs_core.model.shortlist import Shortlist, shortlist
 
 _MAX_DEFAULT_THREADS = 4
@@ -73,7 +73,7 @@ def open_hint_decoder(
         return WholeModel(whole(), f"the provider is {name}")
     try:
         return NativeDecoder(bundle, threads or default_threads(), context)
-    except UnsupportedError as error:
+    except NoKernelsError as error:
         reason = str(error)
     return WholeModel(whole(), reason)
 

@@ -10,8 +10,7 @@ import click
 import pytest
 from tokenizers import Tokenizer
 
-from cloud_verifier.backends import Rows, chain
-from cloud_verifier.backends.choice import Target
+from cloud_verifier.backends import BackendOptions, Rows, chain
 from edge_runtime import AsyncClient, Client, InputError, ProtocolError
 from parts.running import Gated, emulated, process, refused, run, serving, succeeded
 from sqs_bench.commands.compare import compare
@@ -78,7 +77,9 @@ def test_a_trace_holds_the_real_verifiers_text_in_file_order(trace, client):
 
 def test_a_recording_that_was_cut_off_is_continued_and_nothing_else_is_overwritten(pair, path, tmp_path, capsys):
     def again(prompts=PROMPTS, temperature=0.5, model=pair.target):
-        asyncio.run(record(Target(str(model.folder), threads=1), prompts, LENGTH, temperature, cut, fresh=False))
+        asyncio.run(
+            record(BackendOptions(str(model.folder), threads=1), prompts, LENGTH, temperature, cut, fresh=False)
+        )
 
     (cut := tmp_path / "cut.trace").write_bytes(path.read_bytes()[:-20])
     assert len(read_trace(cut).answers) == 2
@@ -210,7 +211,7 @@ def test_a_prompts_prediction_reaches_auto(trace, tmp_path):
 def test_an_answer_to_a_schema_is_replayed_under_that_schema_and_no_other(pair, tmp_path):
     schema = {"enum": [{"city": "Oslo"}, {"city": "Lima"}]}
     prompts = [Prompt("Name a city", "agent", False, json_schema=schema), PROMPTS[0]]
-    target = Target(str(pair.target.folder), threads=1)
+    target = BackendOptions(str(pair.target.folder), threads=1)
     asyncio.run(record(target, prompts, LENGTH, 0.5, path := tmp_path / "t.trace", fresh=False))
     trace = read_trace(path)
     masked, free = trace.answers

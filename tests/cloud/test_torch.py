@@ -4,8 +4,8 @@ import pytest
 import torch
 import transformers
 
-from cloud_verifier.backends import Rows, chain
-from cloud_verifier.backends.choice import Target, load
+from cloud_verifier.backends import BackendOptions, Rows, chain
+from cloud_verifier.backends.choice import load
 from cloud_verifier.backends.torch import TorchBackend, loading
 from edge_runtime import Client, InputError, ModelError
 from parts import tiny
@@ -88,7 +88,7 @@ def test_a_vision_language_model_is_served_for_text(pair, tmp_path, family, text
     tiny.tokenizer().save(str(tmp_path / "tokenizer.json"))
     prompt = tiny.some_tokens(20)
     expected = model.generate(torch.tensor([prompt]), do_sample=False, max_new_tokens=12)[0, 20:].tolist()
-    backend = load(Target(str(tmp_path), precision="fp32"))
+    backend = load(BackendOptions(str(tmp_path), precision="fp32"))
     with serving(backend) as url, Client(pair.draft, url) as client:
         assert client.generate(prompt, scheme="c-sqs", temperature=0, max_tokens=12).token_ids == expected
     assert backend.max_requests > 1 and backend.info.vocabulary.end_tokens == (tiny.END,)
@@ -106,16 +106,20 @@ def test_remote_code_runs_only_on_request(tmp_path):
         source, model_type="own", auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
     )
     with pytest.raises(ModelError, match="--trust-remote-code"):
-        load(Target(str(source)))
+        load(BackendOptions(str(source)))
     assert not (tmp_path / "ran").exists()
-    assert load(Target(str(source), trust_remote_code=True)).info.model == "model" and (tmp_path / "ran").exists()
+    assert (
+        load(BackendOptions(str(source), trust_remote_code=True)).info.model == "model" and (tmp_path / "ran").exists()
+    )
 
 
 def test_auto_takes_onnx_on_a_cpu_and_torch_where_there_is_no_tuned_graph(pair, tmp_path):
-    assert load(Target(str(pair.source), device="cpu")).info.runtime.startswith("onnxruntime")
-    assert load(Target(str(tiny.checkpoint(tmp_path / "m", "gpt_neox")), device="cpu")).info.runtime.startswith("torch")
+    assert load(BackendOptions(str(pair.source), device="cpu")).info.runtime.startswith("onnxruntime")
+    assert load(BackendOptions(str(tiny.checkpoint(tmp_path / "m", "gpt_neox")), device="cpu")).info.runtime.startswith(
+        "torch"
+    )
     with pytest.raises(InputError, match="sees no cuda:99"):
-        load(Target(str(pair.source), backend="torch", device="cuda:99"))
+        load(BackendOptions(str(pair.source), backend="torch", device="cuda:99"))
 
 
 def test_the_gpu_benchmark_runs():

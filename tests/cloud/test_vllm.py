@@ -16,7 +16,7 @@ from cloud_verifier.backends import Rows, chain
 from cloud_verifier.backends.onnx import OnnxBackend
 from cloud_verifier.backends.samplers.batched import BatchedSampler
 from cloud_verifier.backends.vllm import VllmBackend, engine
-from cloud_verifier.backends.vllm.messages import Cache, Decoder, Encoder, decode_reply
+from cloud_verifier.backends.vllm.messages import PassDecoder, PassEncoder, VerifierCache, decode_reply
 from cloud_verifier.backends.vllm.sampling import PassSampler
 from cloud_verifier.engine.request import read_open
 from edge_runtime import Client, InputError, ModelError, ProtocolError
@@ -94,7 +94,7 @@ def test_a_pass_is_padded_to_the_next_cuda_graph(backend):
 def test_a_message_does_not_grow_with_the_text_and_has_the_settings_once():
     sampling, sizes = Sampling(repetition_penalty=2, logit_bias=tuple((token, 1.0) for token in range(500))), []
     for length in (33, 33_333):
-        encoder, decoder, cache, text = Encoder(1000, 10_000, 10), Decoder(), Cache(0), [7] * length
+        encoder, decoder, cache, text = PassEncoder(1000, 10_000, 10), PassDecoder(), VerifierCache(0), [7] * length
         first = decoder.decode(encoder.encode([Rows(cache, text, 0, text[:-1], sampling=sampling)])).batch[0]
         message = encoder.encode([Rows(cache, text, length - 1, [7, 8], chain(2), [0, 2**64 - 1], sampling)])
         (rows,) = decoder.decode(message).batch
@@ -109,7 +109,7 @@ def test_a_sampler_out_of_memory_is_a_memory_error_in_the_verifier(monkeypatch):
         raise torch.OutOfMemoryError
 
     monkeypatch.setattr(BatchedSampler, "__call__", full)
-    work = Decoder().decode(Encoder(8, 4, 4).encode([Rows(Cache(0), [1], 0, [1], chain(1), [0])]))
+    work = PassDecoder().decode(PassEncoder(8, 4, 4).encode([Rows(VerifierCache(0), [1], 0, [1], chain(1), [0])]))
     with pytest.raises(MemoryError):
         decode_reply(PassSampler(torch.device("cpu")).reply(work, torch.zeros(1, 8).__getitem__))
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from cloud_verifier.backends.vllm.facts import Facts
-from cloud_verifier.backends.vllm.messages import Decoder
+from cloud_verifier.backends.vllm.messages import PassDecoder
 from cloud_verifier.backends.vllm.relay import IDLE, Relay
 from cloud_verifier.backends.vllm.sampling import PassSampler
 from sqs_core.model import decoder
@@ -24,7 +24,7 @@ BLOCK = 8
 class Worker:
     def __init__(self, model, options):
         self.model, self.options = model, options
-        self.decoder, self.sampler = Decoder(), PassSampler(torch.device("cpu"))
+        self.decoder, self.sampler = PassDecoder(), PassSampler(torch.device("cpu"))
         self.blocks = np.full((1 + options.blocks, BLOCK), -1)
 
     @torch.inference_mode()

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from cloud_verifier.backends import Rows
 from cloud_verifier.backends.samplers.penalties import Penalties
-from cloud_verifier.backends.samplers.table import Table
-from cloud_verifier.backends.staging import Arrays, Staging, Tensors, bucket
+from cloud_verifier.backends.samplers.table import DrawTable
+from cloud_verifier.backends.staging import Arrays, StagedTensors, Staging, bucket
 from sqs_core.method.lattice import MAX_SUPPORT
 from sqs_core.method.noise import GAMMA, MULTIPLIERS
 from sqs_core.method.sampling import Sampling
@@ -33,13 +33,13 @@ class BatchedSampler:
         self._staging = Staging(device)
         self._penalties: Penalties | None = None  # Its tables are large, so they wait for a request that needs them.
 
-    def __call__(self, logits: Tensor, batch: Sequence[Rows]) -> Table:
+    def __call__(self, logits: Tensor, batch: Sequence[Rows]) -> DrawTable:
         """`logits` has the batch's scored rows in order. Any further rows or columns are padding."""
         count = min(bucket(sum([len(rows.parents) for rows in batch])), len(logits))
-        table: Table = sample(logits[:count, : self._vocabulary], *self.prepare(batch, count)).cpu().numpy()
+        table: DrawTable = sample(logits[:count, : self._vocabulary], *self.prepare(batch, count)).cpu().numpy()
         return table
 
-    def prepare(self, batch: Sequence[Rows], count: int) -> tuple[Tensors, int, int]:
+    def prepare(self, batch: Sequence[Rows], count: int) -> tuple[StagedTensors, int, int]:
         """The arguments of `sample`, for `count` rows."""
         batch = [rows for rows in batch if rows.parents]
         sizes = [len(rows.parents) for rows in batch]
@@ -54,7 +54,7 @@ class BatchedSampler:
             arrays |= _proposals(batch, count)
         if any(rows.mask is not None for rows in batch):
             arrays["mask"] = _mask(batch, count, self._vocabulary)
-        tables: Tensors = {}
+        tables: StagedTensors = {}
         if any(each.uses_history or each.logit_bias for each in settings):
             self._penalties = self._penalties or Penalties(self._vocabulary, self._device)
             arrays["slots"] = np.array([*self._penalties.update(batch), 0], np.int64).repeat(sizes)
@@ -73,8 +73,8 @@ class BatchedSampler:
         return self._vocabulary if sampling.temperature and sampling.top_p < 1 else 0
 
 
-def sample(logits: Tensor, inputs: Tensors, ranked: int, top: int) -> Tensor:
-    """Return the `Table` of logits [rows, vocabulary]. No row's top-k or top-p reaches past its `ranked` largest."""
+def sample(logits: Tensor, inputs: StagedTensors, ranked: int, top: int) -> Tensor:
+    """The `DrawTable` of logits [rows, vocabulary]. No row's top-k or top-p reaches past its `ranked` largest."""
     temperature, top_k, top_p, min_p, *penalties = inputs["settings"][:, :, None].unbind(1)  # Each is [rows, 1].
     logits = logits.float()
     logprobs = logits.log_softmax(1) if top else None
@@ -119,7 +119,9 @@ def exponential_noise(keys: Tensor, size: int) -> Tensor:
     return torch.where(u < 0, u.log1p(), u.abs().log_()).neg_()
 
 
-def _penalised(logits: Tensor, inputs: Tensors, repetition: Tensor, presence: Tensor, frequency: Tensor) -> Tensor:
+def _penalised(
+    logits: Tensor, inputs: StagedTensors, repetition: Tensor, presence: Tensor, frequency: Tensor
+) -> Tensor:
     biases, counts = inputs["penalties"].index_select(1, inputs["slots"]).unbind(0)
     guesses = inputs["guesses"]
     counts = counts.scatter_add(1, guesses.clamp(min=0), (guesses >= 0).float())

@@ -12,11 +12,11 @@ from sqs_core.method.sampling import NOT_FINITE, Floats, Ids
 # A line for each scored row: its draw, or -1 if its logits are not finite, and p at its proposal. If any row asked
 # for a top, there follow its top ids, their log-probabilities, and those of its draw and of its proposal.
 # float32 holds every id exactly.
-Table = NDArray[np.float32]
+DrawTable = NDArray[np.float32]
 
 
 class TableDraws:
-    def __init__(self, table: Table, first: int, top: int) -> None:
+    def __init__(self, table: DrawTable, first: int, top: int) -> None:
         self._table = table
         self._first = first
         self._top = top
@@ -39,7 +39,7 @@ class TableDraws:
         return ids.astype(np.intp), log_probabilities
 
 
-def split(table: Table, batch: Sequence[Rows]) -> list[TableDraws]:
+def split(table: DrawTable, batch: Sequence[Rows]) -> list[TableDraws]:
     draws = []
     first = 0
     for rows in batch:

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cloud_verifier.backends.staging import Tensors
+from cloud_verifier.backends.staging import StagedTensors
 from cloud_verifier.backends.torch.layout import Shape
-from cloud_verifier.backends.torch.pool import BLANK, PAGE, SCRATCH, Kind
+from cloud_verifier.backends.torch.pool import BLANK, PAGE, SCRATCH, WindowKind
 from sqs_core.wire.messages import MAX_ROUND
 
 _MASKED = -1e7  # Added to a masked score. A row may see nothing in a span, and a kernel must not overflow on that.
@@ -28,7 +28,11 @@ class PagedAttention:
     """The attention of one pass. The model calls it once for each of `layers`, in order."""
 
     def __init__(
-        self, shape: Shape, inputs: Tensors, kinds: Sequence[Kind], layers: Sequence[tuple[int, int, Tensor]]
+        self,
+        shape: Shape,
+        inputs: StagedTensors,
+        kinds: Sequence[WindowKind],
+        layers: Sequence[tuple[int, int, Tensor]],
     ) -> None:
         self._shape = shape
         self._inputs = inputs
@@ -68,7 +72,7 @@ class PagedAttention:
         merged = _merge(by_row(mixed), by_row(log_mass[..., None]), items.targets, rows, options.get("s_aux"))
         return merged.to(query.dtype)[None]
 
-    def _plan(self, index: int, kind: Kind) -> _Items:
+    def _plan(self, index: int, kind: WindowKind) -> _Items:
         shape = self._shape
         table = self._inputs[f"pages{index}"]
         tiles = self._inputs[f"tiles{index}"]

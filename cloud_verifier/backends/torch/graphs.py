@@ -8,8 +8,8 @@ import torch
 
 _log = logging.getLogger(__name__)
 
-Step = Callable[[], object]  # It reads and writes only tensors that stay where they are.
-Recorder = Callable[[Step], Step]
+GraphStep = Callable[[], object]  # It reads and writes only tensors that stay where they are.
+Recorder = Callable[[GraphStep], GraphStep]
 
 _MAX_GRAPHS = 256  # Each takes a few MB of the GPU.
 RUNS_BEFORE_CAPTURE = 3  # A recording costs about this many eager passes, so a rarer shape is not worth one.
@@ -20,10 +20,10 @@ class Graphs:
 
     def __init__(self, recorder: Recorder | None) -> None:
         self.recorder = recorder
-        self._replays: OrderedDict[Hashable, Step] = OrderedDict()  # The longest unused first.
+        self._replays: OrderedDict[Hashable, GraphStep] = OrderedDict()  # The longest unused first.
         self._seen = Counter[Hashable]()
 
-    def run(self, shape: Hashable, step: Step) -> None:
+    def run(self, shape: Hashable, step: GraphStep) -> None:
         if replay := self._replays.get(shape):
             self._replays.move_to_end(shape)
             replay()
@@ -52,7 +52,7 @@ def cuda_recorder(device: torch.device) -> Recorder:
     memory = torch.cuda.graph_pool_handle()
     stream = torch.cuda.Stream(device)
 
-    def record(step: Step) -> Step:
+    def record(step: GraphStep) -> GraphStep:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.device(device):
             stream.wait_stream(torch.cuda.current_stream())

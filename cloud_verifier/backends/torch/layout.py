@@ -11,7 +11,7 @@ import numpy as np
 
 from cloud_verifier.backends import Rows
 from cloud_verifier.backends.staging import Arrays, bucket
-from cloud_verifier.backends.torch.pool import PAGE, Kind
+from cloud_verifier.backends.torch.pool import PAGE, WindowKind
 
 _SPAN_PAGES = {8: 1, 32: 2, 128: 8}  # By the rows in a tile.
 _READ_COST = 32  # Fetching a key costs about as much as scoring it against this many rows.
@@ -27,7 +27,7 @@ class Shape(NamedTuple):
     items: tuple[int, ...]  # For each kind of layer.
 
 
-def lay_out(batch: Sequence[Rows], kinds: Sequence[Kind]) -> tuple[Shape, Arrays]:
+def lay_out(batch: Sequence[Rows], kinds: Sequence[WindowKind]) -> tuple[Shape, Arrays]:
     """Return the shape of the pass, and its inputs. Those with a number are for that kind of layer.
 
     tokens     [rows]
@@ -86,7 +86,7 @@ def _tiling(batch: Sequence[Rows], sizes: list[int]) -> tuple[int, int]:
 
 
 def _pages_and_tiles(
-    batch: Sequence[Rows], requests: list[list[int]], index: int, kind: Kind, tile: int
+    batch: Sequence[Rows], requests: list[list[int]], index: int, kind: WindowKind, tile: int
 ) -> tuple[list[np.ndarray], list[tuple[int, int, int, int, int]]]:
     """It also appends to each of `requests` its origin."""
     pages = []

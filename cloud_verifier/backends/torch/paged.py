@@ -8,11 +8,11 @@ from torch import Tensor
 from transformers import AttentionInterface
 
 from cloud_verifier.backends import Rows
-from cloud_verifier.backends.staging import Staging, Tensors
+from cloud_verifier.backends.staging import StagedTensors, Staging
 from cloud_verifier.backends.torch.attention import PagedAttention
 from cloud_verifier.backends.torch.graphs import Graphs, Recorder
 from cloud_verifier.backends.torch.layout import Shape, lay_out
-from cloud_verifier.backends.torch.pool import BlockTable, Layer, Pool
+from cloud_verifier.backends.torch.pool import BlockTable, KvLayout, Pool
 
 _NAME = "sqs_paged"
 _PLAIN_LAYERS = {"full_attention", "sliding_attention"}
@@ -53,14 +53,14 @@ class PagedRunner:
 
         return finish
 
-    def prepare(self, batch: Sequence[Rows]) -> tuple[Shape, Tensors]:
+    def prepare(self, batch: Sequence[Rows]) -> tuple[Shape, StagedTensors]:
         self.pool.apply_moves()
         for rows in batch:
             self.pool.grow(rows.cache, rows.end)
         shape, arrays = lay_out(batch, self.pool.kinds)
         return shape, self._staging.upload(arrays)
 
-    def forward(self, shape: Shape, inputs: Tensors) -> Tensor:
+    def forward(self, shape: Shape, inputs: StagedTensors) -> Tensor:
         attention = PagedAttention(shape, inputs, self.pool.kinds, self.pool.layers)
         if self._spread:  # The model would index its last GPU's rows with a tensor on its first.
             return self._call(inputs["tokens"], attention.positions, 0, attention)[inputs["wanted"]]
@@ -77,7 +77,7 @@ class PagedRunner:
         logits: Tensor = self._model(tokens[None], position_ids=positions[None], **options).logits[0]
         return logits
 
-    def _trace_layers(self, context: int) -> tuple[list[Layer], Tensor]:
+    def _trace_layers(self, context: int) -> tuple[list[KvLayout], Tensor]:
         """Run one token, to see what each call of attention stores and what the logits are like."""
         config = self._model.config.get_text_config()
         kinds = set(getattr(config, "layer_types", None) or ())
@@ -94,7 +94,7 @@ class PagedRunner:
                 raise NotImplementedError("its attention has a bias or a selection of its own")
             windows.add(window := options.get("sliding_window"))
             window = window if window and window < context else 0
-            layers.append(Layer(window, key.shape[1], key.shape[3] + value.shape[3], key.dtype, key.device))
+            layers.append(KvLayout(window, key.shape[1], key.shape[3] + value.shape[3], key.dtype, key.device))
             return query.new_zeros(1, 1, query.shape[1], value.shape[3])
 
         self._model.set_attn_implementation(_NAME)

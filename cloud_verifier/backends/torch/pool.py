@@ -23,7 +23,7 @@ _RESERVED = 2
 
 
 @dataclass(frozen=True)
-class Layer:
+class KvLayout:
     """What one call of attention stores for a token."""
 
     window: int  # How many tokens a row sees, itself included. 0 is all.
@@ -34,7 +34,7 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Kind:
+class WindowKind:
     """The layers that share a window."""
 
     window: int
@@ -51,14 +51,13 @@ class BlockTable:
 
 
 class Pool:
-    def __init__(self, layers: Sequence[Layer], chunk: int) -> None:
+    def __init__(self, layers: Sequence[KvLayout], chunk: int) -> None:
         """No pass gives a request more than `chunk` rows of prefill. The pool is empty until `allocate`."""
         ((heads, width, self._dtype),) = {(layer.heads, layer.width, layer.dtype) for layer in layers}
         self._page_shape = PAGE, heads, width
         counts = Counter(layer.window for layer in layers)
-        self.kinds = [
-            Kind(window, -(-count // min(counts.values())), _ring(window, chunk)) for window, count in counts.items()
-        ]
+        size = min(counts.values())
+        self.kinds = [WindowKind(window, -(-count // size), _ring(window, chunk)) for window, count in counts.items()]
         self._places: list[tuple[int, int, torch.device, int]] = []  # Kind, group, device, and plane on that device.
         self._planes = Counter[torch.device]()
         for index, layer in enumerate(layers):

@@ -13,7 +13,7 @@ from itertools import count
 from cloud_verifier.backends import Backend, Rows, identity
 from cloud_verifier.backends.samplers.table import TableDraws, split
 from cloud_verifier.backends.vllm.check import check_rollback
-from cloud_verifier.backends.vllm.messages import Cache, Encoder, decode_reply
+from cloud_verifier.backends.vllm.messages import PassEncoder, VerifierCache, decode_reply
 from cloud_verifier.backends.vllm.supervisor import Connection, Supervisor, wait_for
 from sqs_core.checkpoint import Checkpoint
 from sqs_core.checkpoint.converted import converted
@@ -93,10 +93,10 @@ class VllmBackend(Backend):
     def cache_bytes(self, length: int) -> int:
         return -(-length // self._facts.block_tokens) * self._facts.block_bytes
 
-    def open(self, rank: int = 0) -> Cache:
-        return Cache(next(self._numbers), rank)
+    def open(self, rank: int = 0) -> VerifierCache:
+        return VerifierCache(next(self._numbers), rank)
 
-    def release(self, cache: Cache) -> None:
+    def release(self, cache: VerifierCache) -> None:
         with self._lock:
             self._encoders[cache.rank].release(cache)
             self._lock.notify_all()
@@ -127,7 +127,7 @@ class VllmBackend(Backend):
         facts = connection.facts
         size = self.info.vocabulary.size
         self._connection = connection
-        self._encoders = [Encoder(size, facts.blocks, facts.block_tokens) for _ in range(self.ranks)]
+        self._encoders = [PassEncoder(size, facts.blocks, facts.block_tokens) for _ in range(self.ranks)]
 
     def _check_shape(self, batch: Sequence[Rows]) -> None:
         """vLLM checks none of this, and would crash or read another request's block."""

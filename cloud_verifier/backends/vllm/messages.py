@@ -1,11 +1,11 @@
 """What a pass sends to vLLM's workers, and what comes back. It needs neither vLLM nor torch.
 
-An `Encoder` in the verifier and a `Decoder` in each worker of the rank keep the same picture of every cache, so a
+A `PassEncoder` in the verifier and a `PassDecoder` in each worker of the rank keep one picture of every cache, so a
 message holds only what changed. Every message must therefore be decoded, and in the order of encoding.
 
 A message is a header, then words of 64 bits, floats of 64 bits, and the masks. The words are the released caches,
 and then for each request: its counts, tokens, noise keys and new blocks, its settings if they are new, and its
-proposals. A reply is the pass's `Table`, or nothing if the sampler ran out of memory.
+proposals. A reply is the pass's `DrawTable`, or nothing if the sampler ran out of memory.
 """
 
 import struct
@@ -17,7 +17,7 @@ from itertools import islice
 import numpy as np
 
 from cloud_verifier.backends import Rows, chain
-from cloud_verifier.backends.samplers.table import Table
+from cloud_verifier.backends.samplers.table import DrawTable
 from sqs_core.method.lattice import Lattice, Proposal
 from sqs_core.method.sampling import Sampling
 
@@ -28,12 +28,12 @@ _COLUMNS = struct.Struct("=I")
 
 
 @dataclass(eq=False)
-class Cache:
+class VerifierCache:
     """The verifier's record of a cache. Its blocks stay with it through rollbacks, until it is released."""
 
     number: int
     rank: int = 0
-    encoder: "Encoder | None" = None  # The one that its blocks came from.
+    encoder: "PassEncoder | None" = None  # The one that its blocks came from.
     length: int = 0
     blocks: list[int] = field(default_factory=list)
     text: Sequence[int] | None = None  # Of its last request. Another list means another request.
@@ -59,7 +59,7 @@ class Pass:
     vocabulary: int
 
 
-class Encoder:
+class PassEncoder:
     """Hands out the KV blocks of one rank of one run of the engine. It is not thread-safe."""
 
     def __init__(self, vocabulary: int, blocks: int, block_tokens: int) -> None:
@@ -68,7 +68,7 @@ class Encoder:
         self._free = list(range(blocks, 0, -1))  # vLLM points padding at block 0.
         self._released: list[int] = []
 
-    def release(self, cache: Cache) -> None:
+    def release(self, cache: VerifierCache) -> None:
         """The workers are told with the next pass."""
         if cache.encoder is self:
             self._free += cache.blocks
@@ -86,7 +86,7 @@ class Encoder:
         floats: list[float] = []
         masks = []
         for rows in batch:
-            cache: Cache = rows.cache
+            cache: VerifierCache = rows.cache
             if cache.encoder is not self:
                 _empty(cache, self)
             blocks = [self._free.pop() for _ in range(self._blocks_needed(rows))]
@@ -116,7 +116,7 @@ class Encoder:
         return max(0, -(-rows.end // self._block_tokens) - held)
 
 
-class Decoder:
+class PassDecoder:
     def __init__(self) -> None:
         self._caches: dict[int, WorkerCache] = {}
 
@@ -152,17 +152,17 @@ class Decoder:
         return Pass(batch, released, vocabulary)
 
 
-def encode_reply(table: Table) -> bytes:
+def encode_reply(table: DrawTable) -> bytes:
     return _COLUMNS.pack(table.shape[1]) + table.tobytes()
 
 
-def decode_reply(reply: bytes) -> Table:
+def decode_reply(reply: bytes) -> DrawTable:
     if reply == OUT_OF_MEMORY:
         raise MemoryError
     return np.frombuffer(reply, np.float32, offset=_COLUMNS.size).reshape(-1, *_COLUMNS.unpack_from(reply))
 
 
-def _empty(cache: Cache, encoder: Encoder | None) -> None:
+def _empty(cache: VerifierCache, encoder: PassEncoder | None) -> None:
     cache.encoder = encoder
     cache.length = 0
     cache.blocks = []

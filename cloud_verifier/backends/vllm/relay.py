@@ -27,7 +27,7 @@ _POLL_S = 0.5
 _RANK_WAIT_S = 0.005
 
 
-class Engine(Protocol):
+class RelayedEngine(Protocol):
     facts: Facts
     lockstep: bool  # The ranks share a model's experts, so none can run a pass unless all do.
 
@@ -45,14 +45,14 @@ class Relay:
         self._output = os.fdopen(os.dup(1), "wb")
         os.dup2(2, 1)  # vLLM logs to standard output.
         self._loop = asyncio.get_running_loop()
-        self._engine: Engine | None = None
+        self._engine: RelayedEngine | None = None
         self._stopped = asyncio.Event()
         self._tasks: set[asyncio.Task[None]] = set()
         self._waiting: list[deque[Frame]] = []  # For each rank in lockstep.
         self._arrived = asyncio.Event()
         threading.Thread(target=self._listen, daemon=True).start()
 
-    async def serve(self, load: Callable[[], Coroutine[Any, Any, Engine]]) -> None:
+    async def serve(self, load: Callable[[], Coroutine[Any, Any, RelayedEngine]]) -> None:
         try:
             self._engine = engine = await load()
         except SqsError as error:
@@ -90,12 +90,12 @@ class Relay:
         else:
             self._spawn(self._run(self._engine, frame))
 
-    async def _run(self, engine: Engine, frame: Frame) -> None:
+    async def _run(self, engine: RelayedEngine, frame: Frame) -> None:
         reply = await engine.run(frame.rank, frame.body)
         if frame.body != IDLE and not self._output.closed:
             write_frame(self._output, frame._replace(body=reply))
 
-    async def _run_in_lockstep(self, engine: Engine) -> None:
+    async def _run_in_lockstep(self, engine: RelayedEngine) -> None:
         """Each step waits a moment for the ranks that were busy recently, or each would idle on every other step."""
         stages = asyncio.Semaphore(engine.facts.stages)
         recent_ranks = deque[int](maxlen=2 * engine.facts.ranks * engine.facts.stages)  # The rank of each pass.

@@ -21,7 +21,7 @@ from cloud_verifier.backends.vllm.messages import Pass
 from cloud_verifier.backends.vllm.sampling import MAX_SAMPLED_ROWS
 
 
-class Runner(ABC):
+class WorkerRunner(ABC):
     def __init__(self, worker: Any) -> None:
         self._worker = worker
         self._runner = worker.model_runner
@@ -101,7 +101,7 @@ class Runner(ABC):
         return torch.tensor(places, dtype=torch.int64, pin_memory=device.type == "cuda").to(device, non_blocking=True)
 
 
-class RunnerV2(Runner):
+class RunnerV2(WorkerRunner):
     """It keeps each request in a slot on the device, which is changed by staged writes."""
 
     def balance_experts(self) -> None:
@@ -138,7 +138,7 @@ class RunnerV2(Runner):
         return lambda span: runner.model.compute_logits(state.hidden_states[places[span]])
 
 
-class RunnerV1(Runner):
+class RunnerV1(WorkerRunner):
     """It keeps the requests of its last step in rows of a host array, and copies in any other that it is given."""
 
     def __init__(self, worker: Any) -> None:

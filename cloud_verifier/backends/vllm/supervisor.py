@@ -21,8 +21,8 @@ from sqs_core.wire.errors import Code, ProtocolError
 
 _log = logging.getLogger(__name__)
 
-_Process = subprocess.Popen[bytes]
-Reply = SimpleQueue[bytes | None]  # It gets one item, which is None if the engine stopped first.
+_EngineProcess = subprocess.Popen[bytes]
+PendingReply = SimpleQueue[bytes | None]  # It gets one item, which is None if the engine stopped first.
 
 _RETRY_S = 10
 _GRACE_S = 3
@@ -32,7 +32,7 @@ _POLL_S = 0.2
 class Connection:
     """One run of the engine. Any number of passes may be in flight."""
 
-    def __init__(self, process: _Process) -> None:
+    def __init__(self, process: _EngineProcess) -> None:
         assert process.stdin and process.stdout
         self._input = process.stdin
         self._output = process.stdout
@@ -43,14 +43,14 @@ class Connection:
         self.facts = Facts(**fields)
         self.up = True
         self._tags = count()
-        self._in_flight: dict[int, tuple[float, Reply]] = {}  # When each was sent, oldest first.
+        self._in_flight: dict[int, tuple[float, PendingReply]] = {}  # When each was sent, oldest first.
         self._lock = threading.Lock()  # Never held over a write, which blocks while the engine hangs.
         threading.Thread(target=self._receive, name="engine-replies", daemon=True).start()
 
-    def send(self, rank: int, message: bytes) -> Reply:
+    def send(self, rank: int, message: bytes) -> PendingReply:
         """Only one thread may send at a time."""
         tag = next(self._tags)
-        reply = Reply()
+        reply = PendingReply()
         with self._lock:
             if not self.up:
                 raise _restarting()
@@ -80,7 +80,7 @@ class Connection:
         self.fail()
 
 
-def wait_for(reply: Reply) -> bytes:
+def wait_for(reply: PendingReply) -> bytes:
     if (body := reply.get()) is None:
         raise _restarting()
     return body
@@ -159,7 +159,7 @@ def _restarting() -> ProtocolError:
     return ProtocolError(Code.UNAVAILABLE, "the verifier's engine is restarting", retry_after=1)
 
 
-def _kill(process: _Process) -> None:
+def _kill(process: _EngineProcess) -> None:
     """SIGTERM first, on which vLLM's workers give back their shared memory."""
     if sys.platform != "win32":
         with suppress(ProcessLookupError, PermissionError):  # The group is empty.

@@ -8,7 +8,7 @@ from vllm.distributed import get_pp_group, get_tp_group
 from vllm.v1.core.kv_cache_utils import generate_scheduler_kv_cache_config, resolve_kv_cache_block_sizes
 from vllm.v1.kv_cache_interface import FullAttentionSpec, MLAAttentionSpec, SlidingWindowSpec
 
-from cloud_verifier.backends.vllm.messages import Decoder
+from cloud_verifier.backends.vllm.messages import PassDecoder
 from cloud_verifier.backends.vllm.relay import IDLE
 from cloud_verifier.backends.vllm.runners import RunnerV1, RunnerV2
 from cloud_verifier.backends.vllm.sampling import PassSampler, groups
@@ -20,7 +20,7 @@ _REVERSIBLE = FullAttentionSpec, MLAAttentionSpec, SlidingWindowSpec
 class PassWorker:
     def prepare_for_passes(self: Any) -> dict[str, Any]:
         """Call it once, after vLLM's own warm-up. It describes the KV cache."""
-        self.pass_decoder = Decoder()
+        self.pass_decoder = PassDecoder()
         self.pass_runner = (RunnerV2 if self.use_v2_model_runner else RunnerV1)(self)
         self.pass_sampler = PassSampler(self.device)
         cache = self.model_runner.kv_cache_config

@@ -84,7 +84,7 @@ class GgufFile:
         return self.tensors[name]
 
 
-class _Reader(GGUFReader):
+class _BoundedReader(GGUFReader):
     def _get(self, offset: int, dtype: DTypeLike, count: int = 1, override_order: Any = None) -> NDArray[Any]:
         """The package's own reads past the end in silence, and takes several times as long over a vocabulary."""
         kind = np.dtype(dtype).newbyteorder(override_order or self.byte_order)
@@ -100,7 +100,7 @@ def _open(path: Path) -> GGUFReader:
         if file.read(4) != b"GGUF":
             raise damaged(path, "it does not start as a GGUF file does")
     try:
-        reader = _Reader(path)
+        reader = _BoundedReader(path)
     except EOFError as error:
         raise ModelError(f"{path} is truncated ({error}): download it again") from None
     except (ValueError, LookupError, ArithmeticError, RecursionError) as error:

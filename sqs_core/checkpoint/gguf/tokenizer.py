@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from sqs_core.checkpoint.files import damaged
 from sqs_core.checkpoint.gguf.config import USE_ORIGINAL
 from sqs_core.checkpoint.gguf.file import GgufFile
-from sqs_core.checkpoint.tokenizer import QWEN2_WORDS, Text, surround
+from sqs_core.checkpoint.tokenizer import QWEN2_WORDS, TextSetup, surround
 from sqs_core.errors import ModelError
 
 _SPACE = "▁"
@@ -50,7 +50,7 @@ _RULES = {
 }
 
 
-def read_text(file: GgufFile) -> Text:
+def read_text(file: GgufFile) -> TextSetup:
     tokens = file.get("tokenizer.ggml.tokens")
     while tokens and tokens[-1] == f"[PAD{len(tokens) - 1}]":  # The converter's names for rows that have no token.
         tokens.pop()
@@ -98,7 +98,7 @@ def read_text(file: GgufFile) -> Text:
     templates = {name: str(template) for name, key in keys.items() if (template := file.get(key, ""))}
     ends = [named.get("eos_token"), stated("eot"), stated("eom")]
     ends += [token for token in _TURN_ENDS if token in added and token in templates.get("default", "")]
-    return Text(tokenizer, named, [ids[token] for token in ends if token], templates)
+    return TextSetup(tokenizer, named, [ids[token] for token in ends if token], templates)
 
 
 def _rules(file: GgufFile) -> _Rules:

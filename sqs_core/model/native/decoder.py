@@ -15,7 +15,7 @@ from sqs_core.errors import InputError
 from sqs_core.model.bundle import Bundle, Manifest
 from sqs_core.model.cache import Cache, HostCache, capacity_for
 from sqs_core.model.native import library
-from sqs_core.model.native.weights import Layer, Linear, Weights, read_weights
+from sqs_core.model.native.weights import Int8Layer, Int8Linear, Int8Weights, read_weights
 from sqs_core.model.shortlist import SHORTLIST, Shortlist
 
 _LAYER_BITS = 5
@@ -32,7 +32,7 @@ class NativeCache(HostCache):
     def __init__(self, manifest: Manifest, kernels: ctypes.CDLL) -> None:
         super().__init__(2 * manifest.layers, manifest.kv_heads, manifest.head_size, np.dtype(np.uint16))
         self.kernels = kernels
-        self.struct = library.Cache()
+        self.struct = library.CacheStruct()
 
     def resize(self, capacity: int) -> None:
         length = self.length
@@ -42,7 +42,7 @@ class NativeCache(HostCache):
         finally:
             self.length = length
         layers = self._planes // 2
-        self.struct = library.Cache(self.buffer.ctypes.data, layers, self._heads, self.capacity, self._head_size)
+        self.struct = library.CacheStruct(self.buffer.ctypes.data, layers, self._heads, self.capacity, self._head_size)
 
     def _gather(self, start: int, slots: Sequence[int]) -> None:
         if min(start, *slots) < 0 or max(self.length - 1, *slots) >= self.capacity:
@@ -52,7 +52,7 @@ class NativeCache(HostCache):
 
 
 class NativeDecoder:
-    """A `HintDecoder`. It raises `UnsupportedError` where the model or the machine does not suit the kernels.
+    """A `HintDecoder`. It raises `NoKernelsError` where the model or the machine does not suit the kernels.
 
     The layers' weights are rounded to 5 `bits`, or with 8 are the bundle's own. Whatever the cuts and the threads, a
     chain gives the same results.
@@ -69,21 +69,21 @@ class NativeDecoder:
         self._kernels = library.load_library()
         self._embedding = weights.embedding
         self._arrays: list[NDArray[Any]] = []  # All that the structs point to.
-        self._team = library.Team(threads=threads)
+        self._team = library.TeamStruct(threads=threads)
         self._pool = ThreadPoolExecutor(threads, "draft-kernels")
 
         output = _padded(weights.output)
         linears = [each for layer in weights.layers for each in (layer.qkv, layer.out, layer.up, layer.down)]
         packed_bits = bits * sum(each.levels.size for each in linears) + _OUTPUT_BITS * output.levels.size
         self._unused = _allocate(packed_bits // 8)
-        layers = (library.Layer * manifest.layers)(*(self._layer(layer, bits) for layer in weights.layers))
+        layers = (library.LayerStruct * manifest.layers)(*(self._layer(layer, bits) for layer in weights.layers))
         self._output = self._output_layer(weights, output)
         widest_input = max(len(each.levels) for each in linears)
         widest_output = max(len(each.scales) for each in (*linears, output))
-        self._model = library.Model(
+        self._model = library.ModelStruct(
             layers=layers,
             team=ctypes.pointer(self._team),
-            quantised=library.Quantised(self._scratch(widest_input), self._scratch(1), self._scratch(1)),
+            quantised=library.QuantisedStruct(self._scratch(widest_input), self._scratch(1), self._scratch(1)),
             wide=self._scratch(widest_output),
             narrow=self._scratch(widest_input),
             heads=weights.heads,
@@ -150,15 +150,15 @@ class NativeDecoder:
         finally:
             self._team.open = 0
 
-    def _layer(self, layer: Layer, bits: int) -> library.Layer:
+    def _layer(self, layer: Int8Layer, bits: int) -> library.LayerStruct:
         linears = (self._pack(each, bits) for each in (layer.qkv, layer.out, layer.up, layer.down))
         gains = layer.attention_gain, layer.mlp_gain, layer.query_gain, layer.key_gain, layer.out_gain, layer.down_gain
         addresses = map(self._address, (*gains, layer.cos, layer.sin))
-        return library.Layer(*linears, *addresses, layer.scale, layer.window, layer.gelu)
+        return library.LayerStruct(*linears, *addresses, layer.scale, layer.window, layer.gelu)
 
-    def _output_layer(self, weights: Weights, output: Linear) -> library.Output:
+    def _output_layer(self, weights: Int8Weights, output: Int8Linear) -> library.OutputStruct:
         padding = len(output.scales) - weights.amounts.shape[1]
-        return library.Output(
+        return library.OutputStruct(
             rough=self._pack(output, _OUTPUT_BITS),
             levels=self._address(output.levels.T),
             scales=self._address(output.scales),
@@ -168,11 +168,11 @@ class NativeDecoder:
             vocabulary=min(self.manifest.vocabulary.size, len(weights.output.scales)),
         )
 
-    def _pack(self, linear: Linear, bits: int) -> library.Linear:
+    def _pack(self, linear: Int8Linear, bits: int) -> library.LinearStruct:
         """Weights lie in the order in which a pass reads them, so prefetching runs on into the next layer."""
         packed, self._unused = np.split(self._unused, [linear.levels.size * bits // 8])
         addresses = map(self._address, (packed, linear.scales.copy(), linear.bias))
-        struct = library.Linear(*addresses, *linear.levels.shape, bits)
+        struct = library.LinearStruct(*addresses, *linear.levels.shape, bits)
         self._kernels.pack(struct, linear.levels.ctypes.data, _STEPS[bits])
         return struct
 
@@ -190,10 +190,10 @@ def _whole_panels(count: int) -> int:
     return -(-count // _PANEL) * _PANEL
 
 
-def _padded(linear: Linear) -> Linear:
+def _padded(linear: Int8Linear) -> Int8Linear:
     if not (padding := -len(linear.scales) % _PANEL):
         return linear
-    return Linear(np.pad(linear.levels, ((0, 0), (0, padding))), np.pad(linear.scales, (0, padding)))
+    return Int8Linear(np.pad(linear.levels, ((0, 0), (0, padding))), np.pad(linear.scales, (0, padding)))
 
 
 def _allocate(size: int, huge: bool = True) -> NDArray[np.uint8]:

@@ -10,7 +10,7 @@ import tempfile
 from ctypes import POINTER, Structure, c_float, c_int, c_void_p
 from pathlib import Path
 
-from sqs_core.model.native.weights import UnsupportedError
+from sqs_core.model.native.weights import NoKernelsError
 from sqs_core.model.store import cache_folder
 
 _SOURCES = Path(__file__).parent
@@ -18,7 +18,7 @@ _SOURCES = Path(__file__).parent
 _FLAGS = ("-std=gnu11", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fPIC")
 
 
-class Team(Structure):
+class TeamStruct(Structure):
     _fields_ = (
         ("task", c_void_p),
         ("arguments", c_void_p),
@@ -26,7 +26,7 @@ class Team(Structure):
     )
 
 
-class Linear(Structure):
+class LinearStruct(Structure):
     _fields_ = (
         *((name, c_void_p) for name in ("weights", "scales", "bias")),
         *((name, c_int) for name in ("inputs", "outputs", "bits")),
@@ -34,17 +34,17 @@ class Linear(Structure):
     )
 
 
-class Quantised(Structure):
+class QuantisedStruct(Structure):
     _fields_ = tuple((name, c_void_p) for name in ("levels", "scales", "sums"))
 
 
-class Cache(Structure):
+class CacheStruct(Structure):
     _fields_ = (("entries", c_void_p), *((name, c_int) for name in ("layers", "kv_heads", "capacity", "head_size")))
 
 
-class Layer(Structure):
+class LayerStruct(Structure):
     _fields_ = (
-        *((name, Linear) for name in ("qkv", "out", "up", "down")),
+        *((name, LinearStruct) for name in ("qkv", "out", "up", "down")),
         *((name, c_void_p) for name in ("attention_gain", "mlp_gain", "query_gain", "key_gain")),
         *((name, c_void_p) for name in ("out_gain", "down_gain", "cos", "sin")),
         ("scale", c_float),
@@ -53,11 +53,11 @@ class Layer(Structure):
     )
 
 
-class Model(Structure):
+class ModelStruct(Structure):
     _fields_ = (
-        ("layers", POINTER(Layer)),
-        ("team", POINTER(Team)),
-        ("quantised", Quantised),
+        ("layers", POINTER(LayerStruct)),
+        ("team", POINTER(TeamStruct)),
+        ("quantised", QuantisedStruct),
         ("wide", c_void_p),
         ("narrow", c_void_p),
         ("heads", c_int),
@@ -65,9 +65,9 @@ class Model(Structure):
     )
 
 
-class Output(Structure):
+class OutputStruct(Structure):
     _fields_ = (
-        ("rough", Linear),
+        ("rough", LinearStruct),
         *((name, c_void_p) for name in ("levels", "scales", "directions", "amounts")),
         ("rank", c_int),
         ("vocabulary", c_int),
@@ -75,22 +75,22 @@ class Output(Structure):
 
 
 _ARGUMENTS = {
-    "assist": (POINTER(Team),),
-    "pack": (POINTER(Linear), c_void_p, c_float),
-    "gather": (POINTER(Cache), c_int, c_void_p, c_int),
-    "forward": (POINTER(Model), POINTER(Cache), c_void_p, c_int, c_int, c_void_p, c_void_p),
-    "shortlist": (POINTER(Model), POINTER(Output), c_void_p, c_int, c_int, c_void_p, c_void_p),
+    "assist": (POINTER(TeamStruct),),
+    "pack": (POINTER(LinearStruct), c_void_p, c_float),
+    "gather": (POINTER(CacheStruct), c_int, c_void_p, c_int),
+    "forward": (POINTER(ModelStruct), POINTER(CacheStruct), c_void_p, c_int, c_int, c_void_p, c_void_p),
+    "shortlist": (POINTER(ModelStruct), POINTER(OutputStruct), c_void_p, c_int, c_int, c_void_p, c_void_p),
 }
 
 
 def load_library() -> ctypes.CDLL:
     """`CC` names the compiler, and `CFLAGS` replaces the flag that selects this processor."""
     if os.name != "posix":
-        raise UnsupportedError("the kernels need Linux or macOS")
+        raise NoKernelsError("the kernels need Linux or macOS")
     try:
         library = ctypes.CDLL(str(_build()))
     except (OSError, ValueError) as error:
-        raise UnsupportedError(f"the kernels could not be compiled and loaded: {error}") from error
+        raise NoKernelsError(f"the kernels could not be compiled and loaded: {error}") from error
     for name, arguments in _ARGUMENTS.items():
         function = getattr(library, name)
         function.argtypes = arguments
@@ -119,5 +119,5 @@ def _run(command: list[str]) -> list[str]:
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     if done.returncode:
         cause = next((line for line in done.stderr.splitlines() if "error" in line), f"status {done.returncode}")
-        raise UnsupportedError(f"{command[0]} could not compile the kernels: {cause}")
+        raise NoKernelsError(f"{command[0]} could not compile the kernels: {cause}")
     return done.stdout.splitlines()

@@ -10,33 +10,33 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
+from sqs_core.checkpoint.weights import Array
 from sqs_core.model.bundle import Bundle, Manifest
 from sqs_core.model.graph_check import check_graph
 
-Array = NDArray[np.float32]
 _Expectation = tuple[NDArray[Any] | None, type, tuple[int, ...]]
 
 _ROTATION_BLOCK = 64
 _HEAD_MULTIPLE = 32  # Half a head must fill whole vectors.
 
 
-class UnsupportedError(Exception):
+class NoKernelsError(Exception):
     """Why the native pass cannot be used."""
 
 
 @dataclass(frozen=True)
-class Linear:
+class Int8Linear:
     levels: NDArray[np.int8]  # [inputs, outputs]
     scales: Array  # [outputs]
     bias: Array | None = None
 
 
 @dataclass(frozen=True)
-class Layer:
-    qkv: Linear
-    out: Linear
-    up: Linear
-    down: Linear
+class Int8Layer:
+    qkv: Int8Linear
+    out: Int8Linear
+    up: Int8Linear
+    down: Int8Linear
     attention_gain: Array
     mlp_gain: Array
     query_gain: Array | None
@@ -51,38 +51,38 @@ class Layer:
 
 
 @dataclass(frozen=True)
-class Weights:
+class Int8Weights:
     """The logits of a normed row x are output(rotate(x)) + x @ directions @ amounts."""
 
     embedding: NDArray[np.float16]  # [tokens, width]
-    layers: list[Layer]
+    layers: list[Int8Layer]
     heads: int
     epsilon: float
-    output: Linear
+    output: Int8Linear
     directions: Array  # [width, a few]
     amounts: Array  # [a few, tokens]
 
 
-def read_weights(bundle: Bundle) -> Weights:
+def read_weights(bundle: Bundle) -> Int8Weights:
     """The large arrays are views of the bundle's file."""
     manifest = bundle.manifest
     if (manifest.layout, manifest.precision) != ("tuned", "int8"):
-        raise UnsupportedError(
+        raise NoKernelsError(
             f"the bundle is a {manifest.layout} graph in {manifest.precision}, not a tuned one in int8"
         )
     if manifest.head_size % _HEAD_MULTIPLE:
-        raise UnsupportedError(f"the model's head size is not a multiple of {_HEAD_MULTIPLE}")
-    weights = _Reader(bundle).read()
+        raise NoKernelsError(f"the model's head size is not a multiple of {_HEAD_MULTIPLE}")
+    weights = _GraphReader(bundle).read()
     for array, dtype, shape in _expected(weights, manifest):
         if array is not None and (array.dtype != dtype or array.shape != shape):
-            raise UnsupportedError("the graph's tensors do not have the sizes and types of Llama's shape")
+            raise NoKernelsError("the graph's tensors do not have the sizes and types of Llama's shape")
     return weights
 
 
-def _expected(weights: Weights, manifest: Manifest) -> Iterator[_Expectation]:
+def _expected(weights: Int8Weights, manifest: Manifest) -> Iterator[_Expectation]:
     """Each array with the type and shape that the kernels take on trust."""
 
-    def linear(layer: Linear, inputs: int, outputs: int) -> Iterator[_Expectation]:
+    def linear(layer: Int8Linear, inputs: int, outputs: int) -> Iterator[_Expectation]:
         yield layer.levels, np.int8, (inputs, outputs)
         yield layer.scales, np.float32, (outputs,)
         yield layer.bias, np.float32, (outputs,)
@@ -104,7 +104,7 @@ def _expected(weights: Weights, manifest: Manifest) -> Iterator[_Expectation]:
     yield weights.amounts, np.float32, (len(weights.amounts), tokens)
 
 
-class _Reader:
+class _GraphReader:
     """Takes the nodes in the order that `export.graph` writes them. Any other node is a refusal."""
 
     def __init__(self, bundle: Bundle) -> None:
@@ -115,7 +115,7 @@ class _Reader:
         self._tensors = {tensor.name: tensor for tensor in graph.initializer}
         self._file = np.memmap(bundle.checked("weights"), mode="r").view(np.ndarray)
 
-    def read(self) -> Weights:
+    def read(self) -> Int8Weights:
         embedding = self._constant(self._take("Gather", "Cast"), 0)
         attention = next(node for node in self._nodes if node.op_type == "GroupQueryAttention")
         layers = [self._layer(first=not index) for index in range(self._manifest.layers)]
@@ -128,9 +128,9 @@ class _Reader:
         if self._nodes or output.bias is not None:
             raise self._other_shape()
         heads = _attribute(attention, "num_heads")
-        return Weights(embedding, layers, heads, _attribute(norm, "epsilon"), output, directions, amounts)
+        return Int8Weights(embedding, layers, heads, _attribute(norm, "epsilon"), output, directions, amounts)
 
-    def _layer(self, first: bool) -> Layer:
+    def _layer(self, first: bool) -> Int8Layer:
         attention_gain = self._constant(self._take("Skip" * (not first) + "SimplifiedLayerNormalization"), -1)
         qkv = self._linear()
         query_gain = key_gain = None
@@ -153,25 +153,25 @@ class _Reader:
         gains = attention_gain, mlp_gain, query_gain, key_gain, out_gain, self._output_gain()
         scale = _attribute(attention, "scale")
         window = _attribute(attention, "local_window_size")
-        return Layer(qkv, out, up, down, *gains, cos, sin, scale, window, gelu)
+        return Int8Layer(qkv, out, up, down, *gains, cos, sin, scale, window, gelu)
 
     def _output_gain(self) -> Array | None:
         """Gemma norms a block's output before it joins the stream."""
         normed = self._nodes[0].op_type == "SimplifiedLayerNormalization"
         return self._constant(self._take("SimplifiedLayerNormalization"), 1) if normed else None
 
-    def _linear(self, rotates: bool = True) -> Linear:
+    def _linear(self, rotates: bool = True) -> Int8Linear:
         if rotates:
             self._take("Reshape", "MatMul", "Reshape")
         self._take("Abs", "ReduceMax", "Div", "QuantizeLinear")
         product = self._take("MatMulIntegerToFloat")
         levels = self._constant(product, 1)
         if len(levels) % _ROTATION_BLOCK:
-            raise UnsupportedError(f"the model's layers are not a multiple of {_ROTATION_BLOCK} wide")
+            raise NoKernelsError(f"the model's layers are not a multiple of {_ROTATION_BLOCK} wide")
         biased = self._nodes[0].op_type == "Add" and self._nodes[0].input[1] in self._tensors
         bias = self._constant(self._take("Add"), 1) if biased else None
         # The graph's scales include the 1/127 of its activations.
-        return Linear(levels, self._constant(product, 3) * np.float32(127), bias)
+        return Int8Linear(levels, self._constant(product, 3) * np.float32(127), bias)
 
     def _take(self, *ops: str) -> onnx.NodeProto:
         """Consume a node of each type, and return the first."""
@@ -188,8 +188,8 @@ class _Reader:
         dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
         return self._file[int(place["offset"]) :][: int(place["length"])].view(dtype).reshape(tensor.dims)
 
-    def _other_shape(self) -> UnsupportedError:
-        return UnsupportedError(f"a {self._manifest.family} model does not have Llama's shape")
+    def _other_shape(self) -> NoKernelsError:
+        return NoKernelsError(f"a {self._manifest.family} model does not have Llama's shape")
 
 
 def _attribute(node: onnx.NodeProto, name: str) -> Any:
