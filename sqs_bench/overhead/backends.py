@@ -87,13 +87,13 @@ class VllmHost(Paused):
 
     def __init__(self, streams: int, hints: int, pause_s: float) -> None:
         super().__init__(streams, hints, pause_s)
-        self._encoder = messages.Encoder(VOCABULARY, _TOKENS // _BLOCK, _BLOCK)
-        self._decoder = messages.Decoder()
+        self._encoder = messages.PassEncoder(VOCABULARY, _TOKENS // _BLOCK, _BLOCK)
+        self._decoder = messages.PassDecoder()
         self._opened = 0
 
     def open(self, rank: int = 0) -> Any:
         self._opened += 1
-        return messages.Cache(self._opened)
+        return messages.VerifierCache(self._opened)
 
     def release(self, cache: Any) -> None:
         self._encoder.release(cache)

@@ -72,9 +72,10 @@ def sampling_settings(stated: Mapping[str, Any], origin: Path) -> dict[str, floa
 
     `do_sample: false` means greedy, as in transformers. Where it is absent, what is stated applies, as in vLLM.
     """
-    settings = {}
+    settings: dict[str, Any] = {}
     for name in _SAMPLING_NAMES:
-        if (value := stated.get(name)) is None:
+        value: Any = stated.get(name)
+        if value is None:
             continue
         try:
             if type(value) not in (int, float) or (name == "top_k" and value % 1):
