@@ -6,7 +6,7 @@ import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from edge_runtime import defaults
 from edge_runtime.blocking import Call
@@ -16,10 +16,20 @@ from edge_runtime.runtime import Runtime
 from edge_runtime.text.prompt import Message, Prompt
 from sqs_core.errors import InputError
 
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
-
 T = TypeVar("T")
+Self = TypeVar("Self")
+First = TypeVar("First")
+P = ParamSpec("P")
+
+
+def _keywords_of(
+    _: Callable[P, object],
+) -> "Callable[[Callable[Concatenate[Self, First, ...], T]], Callable[Concatenate[Self, First, P], T]]":
+    """Show type checkers and editors a method's `**options` as the keywords of a class. It changes nothing else."""
+    return lambda method: method
+
+
+_with_keywords = _keywords_of(Keywords)
 
 
 class _Base:
@@ -57,23 +67,27 @@ class AsyncClient(_Base):
         """End every request, and let go of the draft."""
         await self._runtime.aclose()
 
-    async def generate(self, prompt: Prompt, **options: "Unpack[Keywords]") -> Result:
+    @_with_keywords
+    async def generate(self, prompt: Prompt, **options: Any) -> Result:
         """Answer a prompt: a string, a list of chat messages, or a list of token ids."""
         return await self._runtime.generate(prompt, **options)
 
-    async def chat(self, messages: Sequence[Message], **options: "Unpack[Keywords]") -> Result:
+    @_with_keywords
+    async def chat(self, messages: Sequence[Message], **options: Any) -> Result:
         """Write the assistant's next turn. Both ends keep their caches from the turn before."""
         return await self._runtime.generate(_messages(messages), **options)
 
-    def stream(self, prompt: Prompt, **options: "Unpack[Keywords]") -> AsyncGenerator[Piece, None]:
+    @_with_keywords
+    def stream(self, prompt: Prompt, **options: Any) -> AsyncGenerator[Piece, None]:
         """Yield a piece for each token, and then one that holds the result. Closing the stream ends the request."""
         return self._runtime.stream(prompt, **options)
 
-    async def room(self, prompt: Prompt, **options: "Unpack[Keywords]") -> int:
+    @_with_keywords
+    async def room(self, prompt: Prompt, **options: Any) -> int:
         """How many tokens an answer to `prompt` could have. It is 0 or less if the prompt would be refused."""
         return await self._runtime.room(prompt, **options)
 
-    async def load_draft(self, **options: "Unpack[Keywords]") -> None:
+    async def load_draft(self, **options: Any) -> None:
         """Choose, fetch and load the draft for such requests now. Hints otherwise start when that is done."""
         await self._runtime.load_draft(**options)
 
@@ -96,19 +110,23 @@ class Client(_Base):
     def close(self) -> None:
         self._close()
 
-    def generate(self, prompt: Prompt, **options: "Unpack[Keywords]") -> Result:
+    @_with_keywords
+    def generate(self, prompt: Prompt, **options: Any) -> Result:
         return self._wait(lambda: self._runtime.generate(prompt, **options))
 
-    def chat(self, messages: Sequence[Message], **options: "Unpack[Keywords]") -> Result:
+    @_with_keywords
+    def chat(self, messages: Sequence[Message], **options: Any) -> Result:
         return self._wait(lambda: self._runtime.generate(_messages(messages), **options))
 
-    def room(self, prompt: Prompt, **options: "Unpack[Keywords]") -> int:
+    @_with_keywords
+    def room(self, prompt: Prompt, **options: Any) -> int:
         return self._wait(lambda: self._runtime.room(prompt, **options))
 
-    def load_draft(self, **options: "Unpack[Keywords]") -> None:
+    def load_draft(self, **options: Any) -> None:
         self._wait(lambda: self._runtime.load_draft(**options))
 
-    def stream(self, prompt: Prompt, **options: "Unpack[Keywords]") -> Generator[Piece, None, None]:
+    @_with_keywords
+    def stream(self, prompt: Prompt, **options: Any) -> Generator[Piece, None, None]:
         pieces = self._runtime.stream(prompt, **options)
         turn = asyncio.Lock()
         reader = threading.current_thread()

@@ -1,6 +1,5 @@
 """Defaults, in a module that imports nothing so that --help is quick. docs/paper.md gives their grounds."""
 
-SCHEME = "auto"
 CLOUD = "http://127.0.0.1:8765"
 MAX_TOKENS = 256
 TEMPERATURE = 0.7

@@ -2,17 +2,18 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any
 
 from edge_runtime import schemes
+from edge_runtime.backlog import Backlog
 from edge_runtime.drafting.worker import DraftWorker
 from edge_runtime.options import Options
 from edge_runtime.picker import Picker
-from edge_runtime.results import Piece
+from edge_runtime.results import Stats
 from edge_runtime.session import Session
 from edge_runtime.target import Target, TargetCache
 from edge_runtime.text.prompt import Prompt
@@ -36,7 +37,9 @@ class Driver:
     worker: DraftWorker | None
     prompt: Prompt
     options: Options
-    deliver: Callable[[Piece], None]
+    backlog: Backlog
+    request_id: int  # 0 leaves it to chance.
+    stats: Stats | None
     picker: Picker | None = None  # Under `--draft auto`, where `worker` depends on the target, and may come late.
     started_at: float = field(default_factory=perf_counter)
     session: Session | None = None
@@ -75,13 +78,19 @@ class Driver:
         session = await self._begin(target, check)
         drafts = self.options.scheme.uses_draft and (self.worker or self.picker)
         drafting = [self._draft(session, target)] if drafts else []
-        await _race(*drafting, self.transport.run(session), _watch(session))  # The draft must hear the first event.
+        await _race(*drafting, self._carry(session))  # The draft must hear the first event.
+
+    async def _carry(self, session: Session) -> None:
+        """While the reader is behind, the verifier has no request, and neither deadline runs."""
+        while not session.finish:
+            await self.backlog.has_room.wait()
+            await _race(self.transport.run(session, self.backlog.has_room), _watch(session))
 
     async def _draft(self, session: Session, target: Target) -> None:
         if self.picker and not self.worker:
             self.worker = await self.picker.join(session, target)
         assert self.worker is not None
-        await self.worker.run(session, self.options, target, self._reread)
+        await self.worker.run(session, self.options, target, self._reread, self.backlog.has_room)
 
     async def _run_local(self, cause: str) -> None:
         assert self.worker is not None
@@ -89,7 +98,9 @@ class Driver:
         if session.opening.grammar and not session.answer:
             raise TransientError(cause) if cause else InputError("a schema or a forced call needs the verifier")
         session.go_local(self.worker.info, cause)
-        await self.worker.run(session, replace(self.options, scheme=schemes.LOCAL), self.target, self._reread)
+        await self.worker.run(
+            session, replace(self.options, scheme=schemes.LOCAL), self.target, self._reread, self.backlog.has_room
+        )
 
     def _reread(self, draft: Target) -> list[int] | None:
         return encode_for_draft(draft, self.target, self.prompt, self.options)
@@ -110,11 +121,12 @@ class Driver:
         grammar = target.format.grammar(tokens, **tools, json_schema=options.json_schema)
         check_size(grammar)
         opening = options.opening(target.info, tokens, grammar=grammar, check=check)
+        opening = replace(opening, request_id=self.request_id or opening.request_id)
         starts_turn = encoder.is_chat(self.prompt, options.raw) and not options.continue_final_message
         stops = [*options.stop, *encoder.implied_stops(self.prompt)]
         split = options.split_reasoning or options.json_schema is not None  # Only the JSON belongs in the text.
         parser = target.format.parser(tokens, () if starts_turn else tokens, stops, **tools, split_reasoning=split)
-        return Session(target.info, opening, options, parser, self.deliver, self.started_at, prediction)
+        return Session(target.info, opening, options, parser, self.backlog.put, self.started_at, prediction, self.stats)
 
 
 def encode(target: Target, prompt: Prompt, options: Options) -> list[int]:

@@ -25,6 +25,7 @@ class Stats:
     reconnects: int = 0
     model: str = ""  # Whose distribution the text has.
     precision: str = ""
+    sampling: dict[str, float] = field(default_factory=dict)  # The settings that were used, by their options' names.
     local_from: int | None = None  # The index of the first token that the draft wrote alone, if any.
     note: str = ""  # Why speculation did not help, or anything else out of the ordinary.
 
@@ -53,7 +54,7 @@ class Result:
     token_ids: list[int]  # New tokens only. An end token is here, though not in the text.
     finish_reason: Literal["stop", "length", "tool_calls"]
     scheme: str
-    seed: int
+    seed: int | None  # With the same options, it repeats this text. None if no seed would.
     stats: Stats
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)

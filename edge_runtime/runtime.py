@@ -2,19 +2,20 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from edge_runtime import defaults
+from edge_runtime.backlog import Backlog
 from edge_runtime.drafting.timing import Timing
 from edge_runtime.drafting.worker import DraftSettings, DraftWorker
 from edge_runtime.driver import Driver, encode
 from edge_runtime.fetching import check_checkpoint, exported, in_background, learn_target
 from edge_runtime.options import Options
 from edge_runtime.picker import Picker, is_auto
-from edge_runtime.results import Piece, Result
+from edge_runtime.results import Piece, Result, Stats
 from edge_runtime.target import TargetCache
 from edge_runtime.text.prompt import Prompt, PromptTooLongError
 from edge_runtime.transport import Transport
@@ -76,15 +77,21 @@ class Runtime:
         assert result is not None
         return result
 
-    async def stream(self, prompt: Prompt, **options: Any) -> AsyncGenerator[Piece, None]:
-        """The request runs as a task of its own, so a slow reader delays neither pings nor drafting."""
-        pieces = asyncio.Queue[Piece | None]()
-        request = asyncio.create_task(self._answer(prompt, self._options(options), pieces.put_nowait))
-        request.add_done_callback(lambda _: pieces.put_nowait(None))
+    async def stream(
+        self, prompt: Prompt, request_id: int = 0, stats: Stats | None = None, /, **options: Any
+    ) -> AsyncGenerator[Piece, None]:
+        """The request runs as a task of its own, so a slow reader delays neither pings nor drafting.
+
+        `request_id` is 128 random bits, for the verifier's log. Requests that run at once must differ in it.
+        `stats` is filled in as the request goes, for a caller that needs the counts of one that does not finish.
+        """
+        backlog = Backlog()
+        request = asyncio.create_task(self._answer(prompt, self._options(options), backlog, request_id, stats))
+        request.add_done_callback(lambda _: backlog.put(None))
         request.add_done_callback(self._requests.discard)
         self._requests.add(request)
         try:
-            while (piece := await pieces.get()) is not None and not request.cancelled():
+            while (piece := await backlog.get()) is not None and not request.cancelled():
                 yield piece
             if request.cancelled():
                 raise InputError("this client is closed")
@@ -141,7 +148,9 @@ class Runtime:
             bundle = await in_background(lambda: obtain(name, provider=provider))
         return DraftWorker(bundle, self._draft_settings, self.timing)
 
-    async def _answer(self, prompt: Prompt, options: Options, deliver: Callable[[Piece], None]) -> None:
+    async def _answer(
+        self, prompt: Prompt, options: Options, backlog: Backlog, request_id: int, stats: Stats | None
+    ) -> None:
         worker = await self._draft_worker(options)  # An export takes minutes, and is no part of the request's time.
         picker = self._picker if options.scheme.uses_draft or options.fallback else None
-        await Driver(self.targets, self._transport, worker, prompt, options, deliver, picker).run()
+        await Driver(self.targets, self._transport, worker, prompt, options, backlog, request_id, stats, picker).run()

@@ -29,7 +29,7 @@ class Scheme:
         return self.drafter in ("rounds", "local")
 
 
-_SQS = ("resolution", "budget", "draft_length")
+_SQS = ("resolution", "budget", "draft_length", "trace")
 _CONFORMAL = (*_SQS, "alpha", "eta", "beta")
 
 _TABLE = (

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from edge_runtime import schemes
 from edge_runtime.drafting import Connected, Event, Received, Report
-from edge_runtime.options import Options
+from edge_runtime.options import SAMPLING, Options
 from edge_runtime.results import Logprob, Origin, Piece, Result, Stats
 from edge_runtime.text.answer import AnswerParser
 from sqs_core.wire import messages as m
@@ -27,6 +27,7 @@ class Session:
         deliver: Callable[[Piece], None],
         now: float,
         prediction: Sequence[int] = (),
+        stats: Stats | None = None,
     ) -> None:
         self.info = info
         self.opening = opening
@@ -37,7 +38,11 @@ class Session:
         self.ready = False  # Whether the verifier has accepted the request on this connection.
         self.last_token_at = now
         self.notify: Callable[[Event], None] = lambda _: None
-        self.stats = Stats(prompt_tokens=opening.prompt_length, model=info.model, precision=info.precision)
+        self.stats = stats or Stats()
+        self.stats.prompt_tokens = opening.prompt_length
+        self.stats.model = info.model
+        self.stats.precision = info.precision
+        self.stats.sampling = {name: getattr(opening.sampling, name) for name in SAMPLING}
         self._parser = parser
         self._deliver = deliver
         self._prediction = tuple(prediction)
@@ -169,12 +174,13 @@ class Session:
     def _result(self, pieces: Sequence[Piece]) -> Result:
         calls = [call for piece in pieces for call in piece.tool_calls]
         stopped = self.finish == m.Finish.STOP or self._parser.stopped
+        fell_back = self.options.scheme.uses_cloud and self.stats.local_from is not None  # Where it did, no seed says.
         return Result(
             text="".join(piece.text for piece in pieces),
             token_ids=self.answer,
             finish_reason="length" if not stopped else "tool_calls" if calls else "stop",
             scheme=schemes.reported(self.options.scheme, self.stats.local_from == 0).name,
-            seed=self.opening.seed,
+            seed=self.opening.seed if self.options.must_repeat and not fell_back else None,
             stats=self.stats,
             reasoning="".join(piece.reasoning for piece in pieces),
             tool_calls=calls,

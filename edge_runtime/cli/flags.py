@@ -8,11 +8,13 @@ from typing import Any
 import click
 
 from edge_runtime import defaults
-from edge_runtime.schemes import SCHEMES, scheme_named
+from edge_runtime.keywords import KEYWORDS, Keywords
+from edge_runtime.schemes import AUTO, SCHEMES, Scheme
 from sqs_core.plumbing.terminal import note
 from sqs_core.plumbing.terminal.flags import F, together
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
+_TYPED = click.core.ParameterSource.COMMANDLINE
 _DRAFT = ("draft", "provider", "threads", "context", "draft_cache_mb")
 _CLOUD = ("cloud", "api_key", "ca_file", "patience")
 
@@ -23,14 +25,24 @@ def flag(name: str, kind: Any, metavar: str, meaning: str, default: object = Non
     return click.option(*name.split(), type=kind, metavar=metavar, help=meaning, show_envvar=True, **more)
 
 
-def _pairs_flag(name: str, metavar: str, meaning: str, read: Callable[[str, str], tuple[Any, Any]]) -> Any:
-    def parse(_context: object, _parameter: object, values: tuple[str, ...]) -> dict[Any, Any]:
+def option_flag(name: str, **more: Any) -> Callable[[F], F]:
+    """The flag of a request's option. `more` is for click, where the option's type does not say how to read it."""
+    keyword = KEYWORDS[name]
+    names = f"{more.pop('spelling', '--' + name.replace('_', '-'))} {name}"
+    if keyword.scalar is bool:
+        return click.option(*names.split(), is_flag=True, help=keyword.help)
+    default = more.pop("default", keyword.default if keyword.scalar in (int, float) else None)
+    return flag(names, more.pop("type", keyword.scalar or str), keyword.metavar, keyword.help, default, **more)
+
+
+def _pairs(read: Callable[[str, str], tuple[Any, Any]]) -> dict[str, Any]:
+    def parse(_context: object, parameter: click.Parameter, values: tuple[str, ...]) -> dict[Any, Any]:
         try:
             return dict(read(*value.split("=", 1)) for value in values)
         except (TypeError, ValueError):
-            raise click.BadParameter(f"expected {metavar}") from None
+            raise click.BadParameter(f"expected {parameter.metavar}") from None
 
-    return flag(name, str, metavar, f"{meaning} Repeatable.", multiple=True, callback=parse)
+    return {"multiple": True, "callback": parse}
 
 
 def _template_option(name: str, value: str) -> tuple[str, Any]:
@@ -53,32 +65,16 @@ client_flags = together(
     flag("--draft-cache-mb", float, "MB", "For the draft's KV caches together.", defaults.DRAFT_CACHE_MB),
 )
 
-request_flags = together(
-    flag("--scheme", str, "S", f"{', '.join(SCHEMES)}, or module:Class.", defaults.SCHEME),
-    flag("--fallback", click.Choice(["local"]), "local", "Let the draft carry on if the cloud is out of reach."),
-    flag("--token-timeout", float, "SECONDS", "Give up when no token comes for this long. [default: never]"),
-    flag("--seed", int, "N", "Makes the text repeatable."),
-    flag("--stop", str, "TEXT", "End the answer before this text. Repeatable.", multiple=True),
-    click.option("--ignore-eos", is_flag=True, help="Go on past end tokens."),
-    _pairs_flag("--template-option template_options", "NAME=VALUE", "For the chat template.", _template_option),
-    click.option("--split-reasoning", is_flag=True, help="Keep the model's thinking apart from its answer."),
-    flag("--reasoning-effort", str, "LEVEL", "For the chat template, such as none, low, medium or high."),
-    flag("--temperature", float, "T", "0 is greedy.", defaults.TEMPERATURE),
-    flag("--top-k", int, "K", "Draw only from the target's K likeliest tokens."),
-    flag("--top-p", float, "P", "Draw only from its likeliest tokens that make up P."),
-    flag("--min-p", float, "P", "Draw only from tokens at least P times as likely as its likeliest."),
-    flag("--repetition-penalty", float, "R", "Divides the logits of tokens in the prompt or the answer."),
-    flag("--presence-penalty", float, "X", "Taken from the logits of tokens in the answer."),
-    flag("--frequency-penalty", float, "X", "The same, for each time that a token occurs."),
-    _pairs_flag("--logit-bias", "ID=BIAS", "Added to a token's logit.", lambda token, bias: (int(token), float(bias))),
-    flag("--keep", int, "K", "k-sqs: how many tokens to describe.", defaults.KEEP),
-    flag("--alpha", float, "A", "c-sqs: the mean mass to leave out.", defaults.ALPHA),
-    flag("--eta", float, "E", "c-sqs: how fast the threshold adapts.", defaults.ETA),
-    flag("--beta", float, "B", "c-sqs: the first threshold.", defaults.BETA),
-    flag("--resolution", int, "L", "SQS: probabilities are multiples of 1/L.", defaults.RESOLUTION),
-    flag("--budget", int, "BITS", f"SQS: for each round. [default: {defaults.BUDGET}; none with --draft-length]"),
-    flag("--draft-length", int, "N", "SQS: tokens in each round. [default: it adapts]"),
-)
+_GENERATE_ONLY = ("raw", "prediction", "json_schema", "trace")
+_READING: dict[str, dict[str, Any]] = {
+    "scheme": {"default": AUTO.name},
+    "fallback": {"type": click.Choice(["local"])},
+    "stop": {"multiple": True},
+    "template_options": {"spelling": "--template-option", **_pairs(_template_option)},
+    "logit_bias": _pairs(lambda token, bias: (int(token), float(bias))),
+}
+_SHARED = [name for name, keyword in KEYWORDS.items() if keyword.help and name not in _GENERATE_ONLY]
+request_flags = together(*(option_flag(name, **_READING.get(name, {})) for name in _SHARED))
 
 show_drafts_flag = click.option("--show-drafts", is_flag=True, help="Colour each token by whose guess it was.")
 
@@ -86,7 +82,7 @@ show_drafts_flag = click.option("--show-drafts", is_flag=True, help="Colour each
 def take_client_settings(flags: dict[str, Any]) -> dict[str, Any]:
     """Remove the client's settings from `flags`, which leaves the request's. Say which will have no effect."""
     if "scheme" in flags:
-        _note_unread(flags["scheme"], flags["fallback"])
+        _note_unread(Keywords(scheme=flags["scheme"], trace=flags.get("trace")).scheme, flags["fallback"])
     if path := flags.pop("api_key_file"):
         from sqs_core.plumbing.web.keys import read_keys
 
@@ -94,12 +90,10 @@ def take_client_settings(flags: dict[str, Any]) -> dict[str, Any]:
     return {name: flags.pop(name) for name in (*_DRAFT, *_CLOUD)}
 
 
-def _note_unread(name: str, fallback: str | None) -> None:
-    scheme = scheme_named(name)
+def _note_unread(scheme: Scheme, fallback: str | None) -> None:
     unread = {option for each in SCHEMES.values() for option in each.reads} - set(scheme.reads)
-    unread.update(() if scheme.reads else ["trace"])
     unread.update(() if scheme.uses_draft or fallback else [*_DRAFT, "show_drafts"])
     unread.update(() if scheme.uses_cloud else [*_CLOUD, "api_key_file", "fallback", "token_timeout"])
     source = click.get_current_context().get_parameter_source
-    if typed := sorted(option for option in unread if source(option) is click.core.ParameterSource.COMMANDLINE):
-        note(f"[the scheme {name} does not read {', '.join('--' + option.replace('_', '-') for option in typed)}]")
+    if typed := [f"--{name.replace('_', '-')}" for name in sorted(unread) if source(name) is _TYPED]:
+        note(f"[the scheme {scheme.name} does not read {', '.join(typed)}]")

@@ -9,7 +9,14 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import click
 
 from edge_runtime import defaults
-from edge_runtime.cli.flags import client_flags, flag, request_flags, show_drafts_flag, take_client_settings
+from edge_runtime.cli.flags import (
+    client_flags,
+    flag,
+    option_flag,
+    request_flags,
+    show_drafts_flag,
+    take_client_settings,
+)
 from edge_runtime.cli.reasoning import ReasoningScreen
 from edge_runtime.cli.screen import summary
 from sqs_core.errors import InputError, SqsError
@@ -21,18 +28,17 @@ if TYPE_CHECKING:
     from edge_runtime.client import Client
 
 _MAX_INPUT_BYTES = 2**23
-_TRACE_FILE = click.File("w", encoding="utf-8", lazy=False)
 
 
 @click.command()
 @click.argument("prompt", required=False)
 @click.option("--prompt-file", type=click.File("rb"), metavar="FILE", help="Read the prompt from a file.")
 @click.option("--stdin", is_flag=True, help="Add standard input to the prompt, after a blank line.")
-@click.option("--raw", is_flag=True, help="Do not apply the target's chat template.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object in place of the stream.")
-@click.option("--trace", type=_TRACE_FILE, metavar="FILE", help="SQS: write a JSON line for each drafted token.")
-@click.option("--prediction", type=click.File("rb"), metavar="FILE", help="Text that the answer may largely repeat.")
-@click.option("--json-schema", type=click.File("rb"), metavar="FILE", help="Hold the answer to this JSON Schema.")
+@option_flag("raw")
+@option_flag("trace", type=click.File("w", encoding="utf-8", lazy=False))
+@option_flag("prediction", type=click.File("rb"))
+@option_flag("json_schema", type=click.File("rb"))
 @show_drafts_flag
 @client_flags
 @flag("--max-tokens", int, "N", "The longest answer.", defaults.MAX_TOKENS)

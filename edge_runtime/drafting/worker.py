@@ -81,7 +81,9 @@ class DraftWorker:
         if target not in self._is_foreign and self.info.vocabulary.fingerprint != theirs.fingerprint:
             self._is_foreign[target] = not await asyncio.to_thread(lambda: same_ids(self._tokenizer, theirs))
 
-    async def run(self, session: Session, options: Options, target: Target, reread: Reread) -> None:
+    async def run(
+        self, session: Session, options: Options, target: Target, reread: Reread, has_room: asyncio.Event
+    ) -> None:
         """Draft for a session until cancelled, or until the draft alone has finished it. `pair` comes first."""
         loop = asyncio.get_running_loop()
         opening = session.resumed()
@@ -121,6 +123,8 @@ class DraftWorker:
         self._drafting.add(speculator)
         try:
             while options.scheme.uses_cloud or not session.finish:
+                if not options.scheme.uses_cloud:
+                    await has_room.wait()
                 woken.clear()
                 if not await loop.run_in_executor(self._thread, turn):
                     if not options.scheme.uses_cloud:

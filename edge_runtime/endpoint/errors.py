@@ -6,7 +6,7 @@ from typing import Any
 
 from aiohttp import web
 
-from edge_runtime.options import OptionError
+from edge_runtime.keywords import OptionError
 from edge_runtime.text.prompt import PromptTooLongError
 from sqs_core.errors import InputError, LinkError, SqsError
 from sqs_core.plumbing.web.access import RefusedError

@@ -32,15 +32,15 @@ class Transport:
         await asyncio.gather(*self._tasks, return_exceptions=True)
         await self._http.close()
 
-    async def run(self, session: Session) -> None:
-        """Return once the session has finished."""
+    async def run(self, session: Session, wanted: asyncio.Event) -> None:
+        """Return once the session has finished, or once `wanted` is clear, which cancels it at the verifier."""
         retry = Retry(self._patience_s)
         failed = False
         while True:
             self._idle = [socket for socket in self._idle if socket.reusable]
             idle = self._idle.pop() if self._idle and not failed else None
             try:
-                return await self._carry(session, idle or await self._connect(), retry, failed)
+                return await self._carry(session, wanted, idle or await self._connect(), retry, failed)
             except (TransientError, ProtocolError) as error:
                 if not error.retry_after and (isinstance(error, ProtocolError) or not self._http.reached):
                     raise
@@ -58,10 +58,12 @@ class Transport:
         self._tasks.add(task)
         return socket
 
-    async def _carry(self, session: Session, socket: Socket, retry: Retry, after_failure: bool) -> None:
+    async def _carry(
+        self, session: Session, wanted: asyncio.Event, socket: Socket, retry: Retry, after_failure: bool
+    ) -> None:
         try:
             session.connect(socket.send, after_failure=after_failure)
-            while not session.finish:
+            while not session.finish and (wanted.is_set() or socket.has_frames):
                 was_ready = session.ready
                 session.receive(await socket.receive(), perf_counter())
                 retry.reset() if was_ready else retry.connected()

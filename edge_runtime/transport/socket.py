@@ -32,6 +32,10 @@ class Socket:
         self._opened: tuple[float, int] | None = None  # When an unanswered Open left, and its size.
         self._probe: tuple[float, float, int] | None = None  # When a ping left; the Open's time and size.
 
+    @property
+    def has_frames(self) -> bool:
+        return not self._inbox.empty()
+
     def send(self, frame: bytes) -> None:
         if type_of(frame) is m.Open:
             self._live = True

@@ -146,7 +146,9 @@ class _Draft:
             model.keep(kept := min(shared_prefix(cached, text), len(text) - 1), [])
             logits = np.asarray(model.run(text[kept:], 1, False, None))[0]
             cached = text
-            q = np.bincount(their_ids, distribution(logits[own_ids], options.sampling), len(p[index]))
+            q = np.bincount(
+                their_ids, distribution(logits[own_ids], options.sampling(target.info.sampling)), len(p[index])
+            )
             yield float(np.minimum(q, p[index]).sum())
 
     def _tree(self, opening: Open) -> Tree:

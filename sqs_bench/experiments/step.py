@@ -145,7 +145,7 @@ def _bandwidth(threads: int) -> float:
 def _sqs_seconds(logits: Any, options: Options) -> float:
     sparsifier = options.chosen_sparsifier()
     codec = Codec(logits.shape[1], options.resolution)
-    sampling = options.sampling
+    sampling = options.sampling({})
 
     def describe_all() -> None:
         for key, row in enumerate(logits):

@@ -81,7 +81,9 @@ def test_the_estimate_agrees_with_the_real_edge_and_engine_on_a_virtual_clock(le
         outcome = Simulation(options.opening(backend.info, [seed]), options, TableDraft(draft), backend, timing).run()
         simulated += outcome.times[-1] - outcome.times[0], outcome.stats.passes - 1
         for place, token in enumerate(outcome.tokens):
-            q, p = (distribution(model([seed, *outcome.tokens[:place]]), options.sampling) for model in (draft, target))
+            q, p = (
+                distribution(model([seed, *outcome.tokens[:place]]), options.sampling({})) for model in (draft, target)
+            )
             scores.append((*score_position(TopK(), options.resolution, q, p, token), token in np.argsort(-q)[:2]))
     accepted, _, bits, *_, foreseen = np.array(scores).T.reshape(-1, 8, 32)
     rounds = Rounds(accepted, bits, foreseen, length, np.inf)

@@ -1,7 +1,7 @@
 """Schemas, log-probabilities and interleaved conversations, through the Python API."""
 
 import json
-from dataclasses import fields, replace
+from dataclasses import replace
 
 import jsonschema
 import pytest
@@ -9,8 +9,8 @@ import pytest
 from cloud_verifier.backends.onnx import OnnxBackend
 from edge_runtime import Client, InputError
 from edge_runtime.drafting.rest import Rest
-from edge_runtime.keywords import Keywords
-from edge_runtime.options import OptionError, Options
+from edge_runtime.keywords import OptionError
+from edge_runtime.options import Options
 from parts import tiny
 from parts.running import Gated, serving, until
 from parts.tool_templates import FAMILIES
@@ -25,10 +25,6 @@ SCHEMA = {
     "additionalProperties": False,
 }
 TOOL = {"type": "function", "function": {"name": "pick", "parameters": SCHEMA}}
-
-
-def test_the_typed_keywords_are_the_options():
-    assert list(Keywords.__annotations__) == [each.name for each in fields(Options)]
 
 
 def test_a_schema_holds_under_every_scheme_and_masks_the_draft(pair, slow):

@@ -103,7 +103,8 @@ def test_input_is_noticed_without_being_read_or_waited_for(tmp_path):
 @pytest.mark.parametrize(
     ("flags", "unread"),
     [
-        ("--keep=3 --alpha=0.1", "--keep"),
+        ("--keep=3 --alpha=0.1", "--alpha, --keep"),
+        ("--alpha=0.1 --trace=-", None),
         ("--scheme=k-sqs --keep=3 --beta=0.1 --draft-length=2", "--beta"),
         ("--scheme=coupled --draft-length=2 --trace=-", "--draft-length, --trace"),
         ("--scheme=cloud --threads=1", "--threads"),

@@ -20,18 +20,16 @@ ROUNDS = m.Ready(m.Mode.ROUNDS, 0, 0)
 STREAM = m.Ready(m.Mode.STREAM, 0, 0)
 ROUND = m.Draft(1, (Proposal(3, Lattice((3,), (1,))),), True)
 
-pytestmark = pytest.mark.parametrize("version", [1, 2])
 
-
-def connected(version, mode):
+def connected(mode):
     """A session that asks for 8 tokens, the frames that it writes, and its codec."""
     detokenizer = Detokenizer(tiny.tokenizer(), INFO.vocabulary, (), ())
     session = Session(
         INFO, opening(16, 8, mode=mode, resolution=1), Options(), AnswerParser(detokenizer), lambda _: None, 0
     )
     written = []
-    session.connect(version, written.append)
-    return session, written, Codec(16, 1, version=version)
+    session.connect(written.append)
+    return session, written, Codec(16, 1)
 
 
 @pytest.mark.parametrize(
@@ -46,11 +44,10 @@ def connected(version, mode):
         (m.Mode.STREAM, [m.Tokens((1,))]),
         (m.Mode.STREAM, [STREAM, m.Verdict(0, 1)]),
         (m.Mode.STREAM, [STREAM, *[m.Tokens((1,))] * 8]),
-        (m.Mode.EITHER, [STREAM, m.Verdict(0, 1)]),
     ],
 )
-def test_the_verifier_is_held_to_the_order_of_messages(version, mode, messages):
-    session, _, codec = connected(version, mode)
+def test_the_verifier_is_held_to_the_order_of_messages(mode, messages):
+    session, _, codec = connected(mode)
     for message in messages[:-1]:
         session.receive(codec.encode(message), 0)
     before = list(session.answer)
@@ -59,14 +56,14 @@ def test_the_verifier_is_held_to_the_order_of_messages(version, mode, messages):
     assert (caught.value.code, session.answer) == (Code.OUT_OF_ORDER, before)
 
 
-def test_a_new_connection_resumes_the_text_and_the_mode_but_not_the_round(version):
-    session, written, codec = connected(version, m.Mode.EITHER)
+def test_a_new_connection_resumes_the_text_but_not_the_round():
+    session, written, codec = connected(m.Mode.ROUNDS)
     session.receive(codec.encode(ROUNDS), 0)
     session.send(1, ROUND)
     session.receive(codec.encode(m.Verdict(1, 5)), 0)
     session.send(1, ROUND)
     written.clear()
-    session.connect(version, written.append, after_failure=True)
+    session.connect(written.append, after_failure=True)
     session.send(1, ROUND)  # Drafted before the cut.
     (resumed,) = map(codec.decode, written)
     assert (resumed.tokens, resumed.mode, session.stats.reconnects) == ((0, 3, 5), m.Mode.ROUNDS, 1)

@@ -1,5 +1,6 @@
 """The target owns the text: its info and tokenizer, their cache, and how a change is noticed."""
 
+import json
 import threading
 from dataclasses import replace
 from functools import partial
@@ -12,11 +13,11 @@ from cloud_verifier.backends.onnx import OnnxBackend
 from edge_runtime import Client, InputError
 from edge_runtime.text import prompt as prompt_module
 from parts import tiny, tokenizer_folders
-from parts.running import port_of, serving
-from parts.verifiers import hold_to_protocol_1, record_routes, saying
+from parts.running import fetch, port_of, refused, run, serving
+from parts.verifiers import protocol_1_verifier, record_routes, saying
 
 FIXED = {"seed": 1, "max_tokens": 12, "ignore_eos": True}
-FIRST_MEETING = ["info", "tokenizer", "socket 2"]
+FIRST_MEETING = ["info", "tokenizer", "socket"]
 
 
 @pytest.fixture(autouse=True)
@@ -75,26 +76,16 @@ def test_a_drafts_tokenizer_that_transformers_saved_again_has_no_say(tmp_path):
 def test_the_info_and_the_tokenizer_are_fetched_once(cloud, monkeypatch):
     routes = record_routes(monkeypatch)
     assert ask(cloud).text == ask(cloud).text
-    assert routes == [*FIRST_MEETING, "socket 2"]
+    assert routes == [*FIRST_MEETING, "socket"]
     routes.clear()
     ask(cloud.replace("127.0.0.1", "localhost"))  # The tokenizer is kept by its content, and not by the URL.
-    assert routes == ["info", "socket 2"]
+    assert routes == ["info", "socket"]
 
 
-def test_protocol_1_has_no_digest_so_each_client_asks_for_the_info(cloud, monkeypatch):
-    hold_to_protocol_1(monkeypatch, cloud)
-    routes = record_routes(monkeypatch)
-    assert ask(cloud).text == ask(cloud).text
-    assert routes == ["info", "tokenizer", "socket 1", "info", "socket 1"]
-
-
-@pytest.mark.parametrize("protocol", [1, 2])
-def test_a_damaged_cache_is_mended_unnoticed(cloud, cache, monkeypatch, protocol):
-    if protocol == 1:
-        hold_to_protocol_1(monkeypatch, cloud)
+def test_a_damaged_cache_is_mended_unnoticed(cloud, cache, monkeypatch):
     expected = ask(cloud).token_ids
     routes = record_routes(monkeypatch)
-    files = [path for path in cache.rglob("*") if path.is_file()]
+    files = list(cache.rglob("*.gz"))
     assert len(files) == 2
     for path in files:
         whole = path.read_bytes()
@@ -105,7 +96,7 @@ def test_a_damaged_cache_is_mended_unnoticed(cloud, cache, monkeypatch, protocol
             assert ask(cloud).token_ids == expected
             routes.clear()
             ask(cloud)
-            assert routes == (["info", "socket 1"] if protocol == 1 else ["socket 2"])
+            assert routes == ["socket"]
 
 
 def test_a_cache_that_cannot_be_written_costs_only_round_trips(cloud, cache, monkeypatch):
@@ -150,15 +141,17 @@ def test_a_prompt_that_fits_only_the_new_context_is_not_refused(pair):
         assert ask(url, [1] * 100).stats.tokens == 12
 
 
-def test_a_verifier_that_goes_back_to_protocol_1_is_noticed_once(pair, monkeypatch):
+@pytest.mark.parametrize("met_before", [False, True])
+def test_a_verifier_of_protocol_1_is_refused_in_one_line_that_says_to_upgrade(pair, met_before):
+    """An edge that has the info on its disk goes straight to the socket."""
     with serving(changed(pair, None)) as url:
-        before = ask(url).stats.prompt_tokens
-    with serving(changed(pair, "template"), port=port_of(url)):
-        hold_to_protocol_1(monkeypatch, url)
-        assert ask(url).stats.prompt_tokens == before + len("Well: ")
-        routes = record_routes(monkeypatch)
-        ask(url)
-    assert routes == ["info", "socket 1"]
+        info = json.loads(fetch(f"{url}/v1/info").text)
+        if met_before:
+            ask(url)
+    with protocol_1_verifier(info, port_of(url)):
+        done = run("sqs-edge", "generate", "Hi", "--cloud", url)
+    refused(done, "protocol 1", "upgrade sqs-sd on the verifier")
+    assert len(done.err.splitlines()) == 1
 
 
 def test_nothing_is_tokenised_on_the_event_loop(client, monkeypatch):

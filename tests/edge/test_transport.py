@@ -4,16 +4,20 @@ import asyncio
 import gc
 import random
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing
 
 import psutil
 import pytest
 
-from edge_runtime import AsyncClient, Client, InputError, LinkError, driver
+from cloud_verifier.backends.onnx import OnnxBackend
+from edge_runtime import AsyncClient, Client, InputError, LinkError, backlog, driver
 from edge_runtime.drafting.timing import Timing
+from edge_runtime.runtime import Runtime
 from parts import tiny
-from parts.running import PATIENCE, emulated, metric, port_of, run, serving, until
-from parts.verifiers import hold_to_protocol_1, record_routes, saying
+from parts.running import PATIENCE, Gated, emulated, metric, port_of, run, serving, until
+from parts.verifiers import record_routes, saying
 
 FIXED = {"seed": 1, "max_tokens": 12, "ignore_eos": True}
 LONG = {**FIXED, "max_tokens": 400}
@@ -33,7 +37,7 @@ def test_one_socket_carries_request_after_request(pair, cloud, monkeypatch):
     with Client(pair.draft, cloud, threads=1) as client:
         for scheme in ("auto", "c-sqs", "cloud", "qs", "coupled"):
             assert client.generate("Hi", scheme=scheme, **FIXED).stats.tokens == 12
-    assert routes == ["info", "tokenizer", "socket 2"]
+    assert routes == ["info", "tokenizer", "socket"]
 
 
 def test_the_late_frames_of_a_cancelled_request_never_reach_the_next(pair, slow, monkeypatch):
@@ -64,7 +68,7 @@ def test_a_socket_that_ends_while_idle_is_replaced_unnoticed(pair, monkeypatch, 
         else:
             link.stall(2.5)  # Over two heartbeats, so the edge learns of it only after it has sent Open.
         result = client.generate("Hi", **FIXED)
-    assert (result.text, result.stats.reconnects, sockets(routes)) == (expected, 0, ["socket 2"] * 2)
+    assert (result.text, result.stats.reconnects, sockets(routes)) == (expected, 0, ["socket"] * 2)
 
 
 def test_a_verifier_at_its_limit_of_connections_gives_its_reason(slow):
@@ -108,14 +112,47 @@ def test_a_scope_keeps_the_verifiers_cache_to_itself(slow):
         assert [cached(scope) for scope in ("Ann", "Bo", None, "Ann")] == [0, 0, 0, 49]
 
 
-def test_protocol_1_refuses_a_scope_by_name_and_drops_a_prediction(cloud, monkeypatch):
-    with Client(cloud=cloud) as client:
-        with monkeypatch.context() as old:
-            hold_to_protocol_1(old, cloud)
-            assert client.generate("Hi", prediction="Hello", **FIXED).stats.tokens == 12
-            with pytest.raises(InputError, match="cache_scope needs protocol 2"):
-                client.generate("Hi", cache_scope="Ann")
-        assert client.generate("Hi", cache_scope="Ann", **FIXED).stats.tokens == 12  # The verifier was upgraded.
+@pytest.mark.parametrize("scheme", ["auto", "c-sqs"])
+def test_a_reader_that_falls_behind_pauses_the_request_and_loses_nothing(pair, scheme, monkeypatch):
+    monkeypatch.setattr(backlog, "PAUSE_AT", 16)
+    monkeypatch.setattr(backlog, "_RESUME_AT", 4)
+    options = {**FIXED, "max_tokens": 100, "scheme": scheme, "temperature": 2, "token_timeout": 1}
+    slow = Gated(OnnxBackend(pair.target, threads=1), delay=0.005)
+    with serving(slow) as url, Client(pair.draft, url, threads=1, patience=1) as client:
+        client.load_draft(scheme=scheme)
+        stream = client.stream("Hi", **options)
+        first = next(stream)
+        until(lambda: metric(url, "sqs_active_requests") == 0)
+        assert metric(url, "sqs_tokens_total") < 100
+        time.sleep(1.2)  # Past both deadlines.
+        result = [first, *stream][-1].result
+        assert (result.token_ids, result.stats.reconnects) == (client.generate("Hi", **options).token_ids, 0)
+
+
+def test_a_reader_that_falls_behind_pauses_a_draft_that_writes_alone(pair, monkeypatch):
+    monkeypatch.setattr(backlog, "PAUSE_AT", 16)
+    monkeypatch.setattr(backlog, "_RESUME_AT", 4)
+    waiting = []
+    put = backlog.Backlog.put
+    monkeypatch.setattr(backlog.Backlog, "put", lambda self, piece: waiting.append(piece) or put(self, piece))
+    with Client(pair.draft, threads=1) as client:
+        stream = client.stream("Hi", scheme="local", **LONG)
+        next(stream)
+        until(lambda: len(waiting) > 16)
+        waited = len(waiting)
+        expected = client.generate("Hi", scheme="local", **LONG)  # The draft's thread would give the two equal turns.
+        assert len(waiting) - len(expected.token_ids) < waited + 40
+        assert list(stream)[-1].result.token_ids == expected.token_ids
+
+
+def test_the_verifier_logs_the_id_that_a_request_was_given(cloud, caplog):
+    async def ask():
+        async with aclosing(Runtime(cloud=cloud)) as runtime:
+            return [piece async for piece in runtime.stream("Hi", 0xABC, max_tokens=1)]
+
+    caplog.set_level("INFO", "cloud_verifier")
+    asyncio.run(ask())
+    until(lambda: any(getattr(each, "fields", {}).get("request") == f"{0xABC:032x}" for each in caplog.records))
 
 
 @pytest.mark.parametrize(("byte", "size"), [(0, 60), (0, 3000), (8 / 10_000, 600)])
@@ -128,8 +165,7 @@ def test_neither_jitter_nor_one_stall_moves_the_uplinks_rate(byte, size):
         assert timing.byte == pytest.approx(byte, rel=0.1)
 
 
-@pytest.mark.parametrize("protocol", [1, 2])
-def test_closing_in_mid_answer_leaves_no_task_thread_or_socket(pair, slow, monkeypatch, recwarn, protocol):
+def test_closing_in_mid_answer_leaves_no_task_thread_or_socket(pair, slow, recwarn):
     async def use(url):
         async with AsyncClient(pair.draft, url, threads=1) as client:
             await client.generate("Hi", **FIXED)
@@ -144,8 +180,6 @@ def test_closing_in_mid_answer_leaves_no_task_thread_or_socket(pair, slow, monke
         assert asyncio.all_tasks() == {asyncio.current_task()}
 
     with serving(slow) as url:
-        if protocol == 1:
-            hold_to_protocol_1(monkeypatch, url)
         gc.collect()
         recwarn.clear()
         before = set(threading.enumerate())
