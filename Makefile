@@ -56,16 +56,19 @@ define environment
 	$(OTHERS)/$(1)/bin/pip $(INSTALL) --force-reinstall --no-deps build/wheel/*.whl
 endef
 
-# The last release, installed from its commit, against this checkout, both ways.
-RELEASED := cb6a3b5
-test-released: $(VENV)/.dev $(OTHERS)/$(RELEASED)/.ready
-	OMP_NUM_THREADS=1 SQS_TEST_RELEASED=$(OTHERS)/$(RELEASED) $(BIN)/pytest tests/whole/test_released.py $(ARGS)
+# The last release against this checkout, both ways. The one before it spoke protocol 1, and made the first bundles.
+RELEASED := bbe6d26
+PROTOCOL_1 := cb6a3b5
+RELEASES := $(OTHERS)/$(RELEASED)/.ready $(OTHERS)/$(PROTOCOL_1)/.ready
+test-released: $(VENV)/.dev $(RELEASES)
+	OMP_NUM_THREADS=1 SQS_TEST_RELEASED=$(OTHERS)/$(RELEASED) SQS_TEST_PROTOCOL_1=$(OTHERS)/$(PROTOCOL_1) \
+		$(BIN)/pytest tests/whole/test_released.py $(ARGS)
 
-# It borrows this checkout's dependencies, by a .pth file. The editable install of the checkout does not come with them.
+# Each borrows this checkout's dependencies, by a .pth file. The editable install of the checkout does not come with them.
 SITE_PACKAGES := -c 'import sysconfig; print(sysconfig.get_path("purelib"))'
-$(OTHERS)/$(RELEASED)/.ready: | $(VENV)/.base
+$(RELEASES): $(OTHERS)/%/.ready: | $(VENV)/.base
 	$(BIN)/python -m venv --without-pip $(@D)
-	git archive --output $(@D)/source.tar --prefix source/ $(RELEASED)
+	git archive --output $(@D)/source.tar --prefix source/ $*
 	$(BIN)/pip --python $(@D)/bin/python install --quiet --no-deps $(@D)/source.tar
 	$(BIN)/python $(SITE_PACKAGES) > "$$($(@D)/bin/python $(SITE_PACKAGES))/dependencies.pth"
 	touch $@
@@ -91,7 +94,7 @@ $(OTHERS)/vllm/.ready: pyproject.toml
 docs: $(VENV)/.dev
 	$(BIN)/python tests/parts/reference.py
 
-# Both protocols. Four runs share a corpus, since memory grows by a few kB an input under atheris, and not without it.
+# Four runs share a corpus, since memory grows by a few kB an input under atheris, and not without it.
 FUZZ_SECONDS ?= 150
 fuzz: $(VENV)/.dev
 	$(BIN)/pip install --quiet atheris

@@ -2,9 +2,11 @@
 
 import os
 import sys
+from typing import Any
 
 import click
 
+from edge_runtime import defaults
 from sqs_bench import pairs
 from sqs_bench.links import PRESETS
 from sqs_core.plumbing.terminal import Command, note
@@ -24,13 +26,13 @@ _PROMPTS = {
 def main(prompt: str | None, small: bool, link: str, max_tokens: int) -> None:
     """Answer one PROMPT three ways on this machine, and show their speed side by side.
 
-    The first run downloads SmolLM2's 135M and 1.7B (3.7 GB), and exports them into the cache (2.1 GB).
+    The first run downloads SmolLM2's 135M and 1.7B (3.7 GB), and exports them into the cache in int8 (2.1 GB).
     """
     import asyncio
 
     from sqs_core.model.store import obtain
 
-    draft, target = (str(obtain(model).folder) for model in (pairs.SMALL if small else pairs.REFERENCE))
+    draft, target = (str(obtain(model, "int8").folder) for model in (pairs.SMALL if small else pairs.REFERENCE))
     asyncio.run(_show(draft, target, prompt or _PROMPTS[small], link, max_tokens))
 
 
@@ -42,6 +44,7 @@ async def _show(draft: str, target: str, prompt: str, link: str, max_tokens: int
 
     note("Starting a verifier on a free port")
     runs = {}
+    options: dict[str, Any] = {"max_tokens": max_tokens, "seed": 1, "temperature": defaults.TEMPERATURE}
     async with assemble(Pair(draft, target), [link]) as rig, rig.verifier() as url:
         note(f"{rig.facts['draft']} drafts for {rig.facts['target']}, over {link} ({PRESETS[link].rtt_ms:g} ms)")
         note(f"Prompt: {prompt}")
@@ -49,9 +52,7 @@ async def _show(draft: str, target: str, prompt: str, link: str, max_tokens: int
             click.secho(f"\n{scheme}: {title}", bold=True)
             screen = Screen(sys.stdout.isatty() and not os.environ.get("NO_COLOR"), scheme)
             async with rig.edge(url, link, scheme, drafts=scheme != "cloud") as edge:
-                runs[scheme] = await edge.run(
-                    Prompt(prompt, "", False), screen.show, scheme=scheme, max_tokens=max_tokens, seed=1
-                )
+                runs[scheme] = await edge.run(Prompt(prompt, "", False), screen.show, scheme=scheme, **options)
             screen.end()
     table = [
         {
@@ -65,4 +66,5 @@ async def _show(draft: str, target: str, prompt: str, link: str, max_tokens: int
         for scheme, run in runs.items()
     ]
     click.echo(f"\n{markdown(table)}")
-    note("Every answer has the target's exact distribution. One prompt is noisy: `sqs-bench compare` gives intervals.")
+    note("Every answer has the exact distribution of the target in int8, which the demo asks for to save time.")
+    note("One prompt is noisy: `sqs-bench compare` gives intervals.")

@@ -54,7 +54,7 @@ def _generate_step(model: Any, context: int) -> float:
 
 @torch.inference_mode()
 def _passes(model: Any, context: int) -> dict[str, float]:
-    most = max(requests for requests, _ in _PASSES)
+    max_requests = max(requests for requests, _ in _PASSES)
     runner = PagedRunner(model, 2 * context, 512, TorchBackend.max_rows)
     sampler = BatchedSampler(model.config.vocab_size, model.device)
     runner.allocate(runner.cache_bytes(context))
@@ -67,8 +67,8 @@ def _passes(model: Any, context: int) -> dict[str, float]:
     seconds = {}
     for name in ("eager", "graphs") if graphed else ("eager",):
         recorder = cuda_recorder(model.device) if name == "graphs" else None
-        runner.allocate(most * runner.cache_bytes(context + _NEW_TOKENS), recorder)
-        caches = [runner.open() for _ in range(most)]  # They are read as zeros, which takes as long as any text.
+        runner.allocate(max_requests * runner.cache_bytes(context + _NEW_TOKENS), recorder)
+        caches = [runner.open() for _ in range(max_requests)]  # Zeros take as long to read as any text.
         for requests, rows in _PASSES:
             parents = [(row - 1) // 2 for row in range(rows)]
             batch = [Rows(cache, text, context, [3] * rows, parents, range(rows)) for cache in caches[:requests]]

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from difflib import get_close_matches
 from itertools import zip_longest
 from pathlib import Path
@@ -10,6 +10,7 @@ from typing import Any
 
 from edge_runtime.options import Options
 from sqs_core.errors import InputError
+from sqs_core.method.sampling import Sampling
 from sqs_core.plumbing.terminal import note
 from sqs_core.plumbing.terminal.files import decode_text
 
@@ -32,6 +33,11 @@ class Prompt:
     def options(self) -> dict[str, Any]:
         """The client's keywords that, with the text, decide the answer."""
         return {"raw": self.raw, "json_schema": self.json_schema, "tools": self.tools}
+
+
+def full_sampling(temperature: float) -> dict[str, Any]:
+    """Every sampling option, so that none comes from the checkpoint's generation_config.json."""
+    return asdict(Sampling(temperature)) | {"logit_bias": {}}
 
 
 def any_schema(prompts: Iterable[Prompt]) -> bool:

@@ -11,24 +11,23 @@ from pathlib import Path
 from typing import Any
 
 from edge_runtime import AsyncClient, Piece, defaults
-from edge_runtime.target import Target, TargetCache
-from edge_runtime.transport.http import Http, parse_url
+from edge_runtime.target import Target
+from edge_runtime.transport.http import parse_url
 from sqs_bench import machine
 from sqs_bench.emulator import Emulator
 from sqs_bench.links import DIRECT, PRESETS, Profile
-from sqs_bench.prompts import Prompt
-from sqs_bench.replay.pace import Pace
+from sqs_bench.prompts import Prompt, full_sampling
+from sqs_bench.replay.pass_time import PassTime
 from sqs_bench.replay.trace import WARM_UP_SCHEMA, read_trace
-from sqs_bench.verifier import running_replay, running_verifier
-from sqs_core.errors import InputError, LinkError
-from sqs_core.method.sampling import Sampling
+from sqs_bench.verifier import fetch_target, running_replay, running_verifier, stated_costs
+from sqs_core.errors import InputError
 from sqs_core.model.store import obtain
 from sqs_core.wire import messages as m
-from sqs_core.wire.codec import Codec
 
-Run = dict[str, Any]  # What `Edge.run` measured. It goes into the JSON as it is.
+Run = dict[str, Any]  # What `LinkedEdge.run` measured. It goes into the JSON as it is.
 
 _TIMED_STEPS = 8
+_ANY_REQUEST = {"prompt": [0] * 4, "max_tokens": 4, **full_sampling(defaults.TEMPERATURE)}
 
 
 @dataclass(frozen=True)
@@ -40,7 +39,7 @@ class Pair:
     trace: Path | None = None  # A recording to replay, in place of `target`.
 
 
-class Edge:
+class LinkedEdge:
     """A client on a link of its own. Its cache scope is new, so the verifier remembers nothing that could serve it."""
 
     def __init__(self, client: AsyncClient, link: str, emulator: Emulator | None) -> None:
@@ -55,13 +54,18 @@ class Edge:
         """Requests in another `subscope` share nothing. Wire bytes hold only for a request alone on the link."""
         ways = {"wire_bytes": self._emulator.up, "wire_down_bytes": self._emulator.down} if self._emulator else {}
         before = {name: way.bytes for name, way in ways.items()}
-        run = await measure(self.client, prompt, show, cache_scope=self._scope and self._scope + subscope, **options)
+        run = await measure(self.client, prompt, show, cache_scope=self._scope + subscope, **options)
         run |= {"link": self._link, "wire_bytes": None, "wire_down_bytes": None}
         return run | {name: way.bytes - before[name] for name, way in ways.items()}
 
+    async def warm_up(self, options: Mapping[str, Any]) -> None:
+        await self.client.generate(**options, cache_scope=f"{self._scope} warm-up")
+
     async def time_draft_step(self) -> float:
         """Seconds for each token that the draft writes alone."""
-        alone = await self.client.generate([0] * 4, scheme="local", max_tokens=_TIMED_STEPS, ignore_eos=True)
+        alone = await self.client.generate(
+            **_ANY_REQUEST | {"max_tokens": _TIMED_STEPS}, scheme="local", ignore_eos=True
+        )
         return 1 / alone.stats.tokens_per_s
 
 
@@ -69,7 +73,7 @@ async def measure(
     client: AsyncClient, prompt: Prompt, show: Callable[[Piece], None] | None = None, **options: Any
 ) -> Run:
     """A seed only shares the noise between runs here. It is not made `repeatable`, which would slow the baseline."""
-    options = {**prompt.options, "repeatable": False, **options}
+    options = {**prompt.options, **full_sampling(options["temperature"]), "repeatable": False, **options}
     if prompt.prediction and options["scheme"] == "auto":
         options["prediction"] = prompt.prediction
     times = []
@@ -104,43 +108,38 @@ class Rig:
         self._pair = pair
         self._threads = len(edge_cores)
         self._cloud_cores = cloud_cores
-        self._http: Http | None = None
-        self._target: Target | None = None
+        self._url = ""  # This and the next are of a live verifier.
+        self.target: Target
         self._draft = ""
         if pair.draft:
             draft = obtain(pair.draft)
             self._draft = str(draft.folder)
             self.facts["draft"] = f"{draft.manifest.source} in {draft.manifest.precision}"
-        self._warm_up: Mapping[str, Any] = {"prompt": [0] * 4, "max_tokens": 4, "ignore_eos": True}
-        if schemas:
-            self._warm_up = {"prompt": [0] * 4, "max_tokens": 4, "json_schema": WARM_UP_SCHEMA}
+        self._warm_up = _ANY_REQUEST | ({"json_schema": WARM_UP_SCHEMA} if schemas else {"ignore_eos": True})
         if pair.trace:
             trace = read_trace(pair.trace)
             answer = trace.warm_up
-            settings = {"seed": answer.seed, "temperature": trace.temperature, "max_tokens": len(answer.tokens)}
+            settings = {"seed": answer.seed, "max_tokens": len(answer.tokens), **full_sampling(trace.temperature)}
             self._warm_up = {"prompt": answer.prompt.text, **answer.prompt.options, **settings}
             self.facts["target"] = f"{trace.info.model} in {trace.info.precision}, replayed from {pair.trace.name}"
 
-    async def use_live(self, http: Http) -> None:
-        self._http = http
-        self._target = await TargetCache(http, defaults.PATIENCE_S).get(refresh=True)
-        info = self._target.info
+    async def use_live(self, url: str) -> None:
+        self._url = url
+        self.target = await fetch_target(url)
+        info = self.target.info
         self.facts["target"] = f"{info.model} in {info.precision} ({info.runtime})"
 
-    @property
-    def target(self) -> Target:
-        """Of a live verifier."""
-        assert self._target is not None
-        return self._target
+    async def stated_costs(self) -> m.Ready:
+        return await stated_costs(self._url, self.target.info)
 
     @asynccontextmanager
-    async def verifier(self, pace: Pace | None = None, keys: Sequence[str] = ()) -> AsyncIterator[str]:
-        """Yield the URL of the live verifier, or else of a new one that replays the trace at `pace`."""
-        if self._http:
-            yield str(self._http.url)
+    async def verifier(self, pass_time: PassTime | None = None, keys: Sequence[str] = ()) -> AsyncIterator[str]:
+        """Yield the URL of the live verifier, or else of a new one that replays the trace at `pass_time`."""
+        if self._url:
+            yield self._url
         else:
-            assert self._pair.trace and pace
-            async with running_replay(self._pair.trace, pace, keys, self._cloud_cores) as url:
+            assert self._pair.trace and pass_time
+            async with running_replay(self._pair.trace, pass_time, keys, self._cloud_cores) as url:
                 yield url
 
     @asynccontextmanager
@@ -153,7 +152,7 @@ class Rig:
         drafts: bool = True,
         key: str | None = None,
         profile: Profile | None = None,
-    ) -> AsyncIterator[Edge]:
+    ) -> AsyncIterator[LinkedEdge]:
         """Yield an edge that is connected and has its draft loaded, but has seen none of the benchmark's prompts."""
         async with AsyncExitStack() as stack:
             emulator = None
@@ -168,30 +167,18 @@ class Rig:
             await client.room([0], scheme="cloud")  # The tokenizer would take minutes over the slowest links.
             if emulator:
                 emulator.profile = profile or PRESETS[link]
-            edge = Edge(client, link, emulator)
+            edge = LinkedEdge(client, link, emulator)
             if drafts and self._draft:
                 # Hints never wait for the draft to load, but the draft alone does.
-                await client.generate(**self._warm_up, scheme=scheme)
+                await edge.warm_up(self._warm_up | {"scheme": scheme})
                 await edge.time_draft_step()
-            await client.generate(**self._warm_up, scheme=scheme)
+            await edge.warm_up(self._warm_up | {"scheme": scheme})
             yield edge
-
-    async def stated_costs(self) -> m.Ready:
-        """What the live verifier has learnt that a pass and a row cost. It says so at the start of any request."""
-        assert self._http is not None
-        size = self.target.info.vocabulary.size
-        opening = m.Open(0, int(self.target.info.target, 16), m.Mode.STREAM, 0, size, 1, 2, 1, (0,), Sampling(0))
-        async with await self._http.connect() as socket:
-            await socket.send_bytes(Codec(size).encode(opening))
-            reply = Codec(size).decode(await socket.receive_bytes())
-        if not isinstance(reply, m.Ready):
-            raise LinkError(f"the verifier did not state its costs: {reply}")
-        return reply
 
 
 @asynccontextmanager
 async def assemble(pair: Pair, links: Sequence[str], *, schemas: bool = False) -> AsyncIterator[Rig]:
-    """A verifier that is started here keeps no KV caches between runs. With `schemas`, edges warm up with one."""
+    """With `schemas`, edges warm up with one."""
     if pair.cloud and parse_url(pair.cloud).scheme == "https" and set(links) != {DIRECT}:
         raise InputError(f"the emulator cannot stand in front of TLS: with an https verifier, use --links {DIRECT}")
     cores = machine.cores()
@@ -201,11 +188,8 @@ async def assemble(pair: Pair, links: Sequence[str], *, schemas: bool = False) -
     rig = Rig(pair, edge_cores, cloud_cores, schemas)
     async with AsyncExitStack() as stack:
         if not pair.trace:
-            flags = ("--keep-caches=0", *pair.verifier_flags)  # Those may end with vLLM's.
-            url = pair.cloud or await stack.enter_async_context(running_verifier(pair.target, flags, cloud_cores))
-            http = Http(url, os.environ.get("SQS_API_KEY"), None, defaults.PATIENCE_S / 6)
-            stack.push_async_callback(http.close)
-            await rig.use_live(http)
+            own = running_verifier(pair.target, pair.verifier_flags, cloud_cores)
+            await rig.use_live(str(parse_url(pair.cloud)) if pair.cloud else await stack.enter_async_context(own))
         pinned = machine.pin(os.getpid(), edge_cores) and edge_cores != cloud_cores
         stack.callback(machine.pin, os.getpid(), cores)
         placing = f"{len(edge_cores)} for the edge" + f" and {len(cloud_cores)} for the verifier" * (not pair.cloud)

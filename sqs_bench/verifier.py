@@ -1,4 +1,4 @@
-"""A real verifier, live or replaying a trace, in a process of its own, on a free port."""
+"""Starts a real verifier, live or replaying a trace, in a process of its own. Asks any verifier about itself."""
 
 import asyncio
 import json
@@ -8,20 +8,29 @@ from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from pathlib import Path
 
+from edge_runtime import defaults
+from edge_runtime.target import Target, TargetCache
+from edge_runtime.transport.http import Http
 from sqs_bench.machine import pin
-from sqs_bench.replay.pace import Pace
-from sqs_core.errors import ModelError
+from sqs_bench.replay.pass_time import PassTime
+from sqs_core.errors import LinkError, ModelError
+from sqs_core.method.sampling import Sampling
 from sqs_core.plumbing.terminal import note
+from sqs_core.wire import messages as m
+from sqs_core.wire.codec import Codec
+from sqs_core.wire.info import Info
 
 
 def running_verifier(target: str, flags: Sequence[str], cores: Collection[int]) -> AbstractAsyncContextManager[str]:
-    return _running(["cloud_verifier", target, "--port=0", "--log-json", f"--threads={len(cores)}", *flags], cores)
+    """It keeps no KV caches between runs. `flags` may end with vLLM's."""
+    own = "--port=0", "--log-json", f"--threads={len(cores)}", "--keep-caches=0"
+    return _running(["sqs_bench.precision", target, *own, *flags], cores)
 
 
 def running_replay(
-    trace: Path, pace: Pace, keys: Sequence[str], cores: Collection[int]
+    trace: Path, pass_time: PassTime, keys: Sequence[str], cores: Collection[int]
 ) -> AbstractAsyncContextManager[str]:
-    flags = [f"--pass-ms={pace.pass_ms}", f"--row-ms={pace.row_ms}", *(f"--api-key={key}" for key in keys)]
+    flags = [f"--pass-ms={pass_time.pass_ms}", f"--row-ms={pass_time.row_ms}", *(f"--api-key={key}" for key in keys)]
     return _running(["sqs_bench", "replay", str(trace.resolve()), "--port=0", "--log-json", *flags], cores)
 
 
@@ -61,3 +70,29 @@ async def _ready(log: asyncio.StreamReader) -> str:
 async def _discard(log: asyncio.StreamReader) -> None:
     while await log.read(1 << 16):
         pass
+
+
+async def fetch_target(url: str) -> Target:
+    async with _http(url) as http:
+        return await TargetCache(http, defaults.PATIENCE_S).get(refresh=True)
+
+
+async def stated_costs(url: str, info: Info) -> m.Ready:
+    """What a verifier has learnt that a pass and a row cost. It says so at the start of any request."""
+    codec = Codec(info.vocabulary.size)
+    opening = m.Open(0, int(info.target, 16), m.Mode.STREAM, 0, codec.vocabulary, 1, 2, 1, (0,), Sampling(0))
+    async with _http(url) as http, await http.connect() as socket:
+        await socket.send_bytes(codec.encode(opening))
+        reply = codec.decode(await socket.receive_bytes())
+    if not isinstance(reply, m.Ready):
+        raise LinkError(f"the verifier did not state its costs: {reply}")
+    return reply
+
+
+@asynccontextmanager
+async def _http(url: str) -> AsyncIterator[Http]:
+    http = Http(url, os.environ.get("SQS_API_KEY"), None, defaults.PATIENCE_S / 6)
+    try:
+        yield http
+    finally:
+        await http.close()

@@ -2,7 +2,7 @@
 
 import shlex
 import sys
-from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -10,9 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from edge_runtime import defaults
 from sqs_bench import pairs
 from sqs_bench.links import DIRECT, PRESETS
-from sqs_bench.replay.pace import ROWS_IN_A_PASS, USUAL_PASS_MS, Pace
+from sqs_bench.replay.pass_time import ROWS_IN_A_PASS, USUAL_PASS_MS, PassTime
 from sqs_core.errors import InputError, check_range
 from sqs_core.plumbing.terminal import note
 from sqs_core.plumbing.terminal.flags import together
@@ -20,7 +21,7 @@ from sqs_core.plumbing.terminal.flags import together
 if TYPE_CHECKING:
     from sqs_bench.journal import Journal
     from sqs_bench.prompts import Prompt
-    from sqs_bench.report import Report
+    from sqs_bench.report import BenchmarkReport
     from sqs_bench.rig import Pair
 
 COUNT = click.IntRange(min=1)
@@ -62,14 +63,14 @@ prompts_flag = click.option(
     '"tools". [default: 30 model-written ones]',
 )
 
-pace_flags = together(
+pass_time_flags = together(
     click.option("--pass-ms", type=float, metavar="A", help=f"A replayed pass. [default: {USUAL_PASS_MS}]"),
     click.option("--row-ms", type=float, metavar="B", help=f"Each row of it. [default: 1/{ROWS_IN_A_PASS} of a pass]"),
 )
 
 pair_flags = together(
     click.option("--draft", metavar="MODEL", help=f"A bundle or a model. [default: {pairs.REFERENCE[0]}]"),
-    click.option("--target", metavar="MODEL", help=f"For a verifier started here. [default: {pairs.REFERENCE[1]}]"),
+    click.option("--target", metavar="MODEL", help=f"Served here, in int8 on a CPU. [default: {pairs.REFERENCE[1]}]"),
     prompts_flag,
     click.option("--kinds", type=Several(str), help="Use only prompts of these kinds."),
     click.option("--max-tokens", type=click.IntRange(min=2), metavar="N", help="For each answer."),
@@ -94,8 +95,8 @@ trace_flags = together(
 def chosen_pair(flags: Mapping[str, Any], default: tuple[str, str] = pairs.REFERENCE) -> "Pair":
     from sqs_bench.rig import Pair
 
-    if flags.get("cloud") and (flags["target"] or flags["verifier_flags"]):
-        raise InputError("--cloud names a verifier that is already running: drop --target and --verifier-flags")
+    if flags.get("cloud"):
+        refuse(flags, ("target", "verifier_flags"), "cannot go with --cloud, which names a running verifier")
     if flags.get("trace"):
         live = "target", "cloud", "verifier_flags", "prompts", "llama_speculative", "vllm"
         refuse(flags, live, "cannot go with --trace, which holds the target and the prompts")
@@ -134,7 +135,28 @@ def chosen_schemes(flags: Mapping[str, Any]) -> list[str]:
     return [name for name in names if name != "cloud"]
 
 
-def recorded(flags: Mapping[str, Any]) -> tuple[list["Prompt"], dict[str, Any]]:
+def prompts_and_options(
+    flags: Mapping[str, Any], usual_count: int | None, usual_max_tokens: int
+) -> tuple[dict[int, "Prompt"], dict[str, Any]]:
+    """The chosen prompts by seed, less any that repeats another, since the verifier could copy its first answer."""
+    from sqs_bench.prompts import choose_prompts, read_all_prompts
+
+    if flags["trace"]:
+        prompts, options = _recorded(flags)
+    else:
+        prompts = read_all_prompts(flags["prompts"])
+        temperature = defaults.TEMPERATURE if flags.get("temperature") is None else flags["temperature"]
+        check_range("temperature", temperature, 0, 100)
+        options = {"max_tokens": flags["max_tokens"] or usual_max_tokens, "temperature": temperature}
+    seeds = choose_prompts(prompts, flags["kinds"] or (), flags.get("count"), usual_count)
+    firsts = {(prompts[seed].text, prompts[seed].raw): seed for seed in reversed(seeds)}
+    if repeated := len(seeds) - len(firsts):
+        note(f"warning: {repeated} of the prompts repeat an earlier one, and are left out")
+    kept = set(firsts.values())
+    return {seed: prompts[seed] for seed in seeds if seed in kept}, options
+
+
+def _recorded(flags: Mapping[str, Any]) -> tuple[list["Prompt"], dict[str, Any]]:
     """The prompts of --trace, in the order of their seeds, and the options that they can be replayed with."""
     from sqs_bench.replay.trace import read_trace
 
@@ -149,15 +171,6 @@ def recorded(flags: Mapping[str, Any]) -> tuple[list["Prompt"], dict[str, Any]]:
     return [answer.prompt for answer in trace.answers], options
 
 
-def distinct(prompts: Sequence["Prompt"], indices: Sequence[int]) -> dict[int, "Prompt"]:
-    """The chosen prompts by index, less any that repeats another, since the verifier could copy its first answer."""
-    firsts = {(prompts[index].text, prompts[index].raw): index for index in reversed(indices)}
-    if repeated := len(indices) - len(firsts):
-        note(f"warning: {repeated} of the prompts repeat an earlier one, and are left out")
-    kept = set(firsts.values())
-    return {index: prompts[index] for index in indices if index in kept}
-
-
 def without_schemas(prompts: Mapping[int, "Prompt"], reason: str) -> dict[int, "Prompt"]:
     """For a benchmark that can apply neither schemas nor tools."""
     plain = {index: replace(prompt, json_schema=None, tools=None) for index, prompt in prompts.items()}
@@ -166,12 +179,12 @@ def without_schemas(prompts: Mapping[int, "Prompt"], reason: str) -> dict[int, "
     return plain
 
 
-def chosen_pace(pass_ms: float | None, row_ms: float | None) -> Pace:
+def chosen_pass_time(pass_ms: float | None, row_ms: float | None) -> PassTime:
     pass_ms = USUAL_PASS_MS if pass_ms is None else pass_ms
     row_ms = pass_ms / ROWS_IN_A_PASS if row_ms is None else row_ms
     check_range("the ms of a pass", pass_ms, 0, 10_000)
     check_range("--row-ms", row_ms, 0, 1000)
-    return Pace(pass_ms, row_ms)
+    return PassTime(pass_ms, row_ms)
 
 
 def need_plots() -> None:
@@ -180,7 +193,9 @@ def need_plots() -> None:
 
 
 def conduct(
-    flags: Mapping[str, Any], settings: Mapping[str, Any], run: Callable[["Journal"], Coroutine[Any, Any, "Report"]]
+    flags: Mapping[str, Any],
+    settings: Mapping[str, Any],
+    run: Callable[["Journal"], Coroutine[Any, Any, "BenchmarkReport"]],
 ) -> None:
     import asyncio
 

@@ -10,12 +10,12 @@ from edge_runtime import defaults
 from sqs_bench.commands import common
 from sqs_bench.commands.common import COUNT, LINKS, Several
 from sqs_bench.links import DIRECT
-from sqs_core.errors import InputError, check_range
+from sqs_core.errors import InputError
 
 if TYPE_CHECKING:
     from sqs_bench.experiments.compare import Line
     from sqs_bench.journal import Journal
-    from sqs_bench.report import Report
+    from sqs_bench.report import BenchmarkReport
 
 _LINES = "10/4g,10/lan,25/broadband,25/4g,25/geo,50/broadband,50/4g,50/far"
 
@@ -35,7 +35,7 @@ def _pass_and_link(text: str) -> tuple[float, str]:
 @common.cloud_flags
 @common.trace_flags
 @click.option("--links", type=Several(LINKS), help="[default: broadband,4g,far,geo,narrow; with --cloud, direct]")
-@common.pace_flags
+@common.pass_time_flags
 @click.option(
     "--lines",
     type=Several(_pass_and_link),
@@ -70,38 +70,21 @@ def compare(**flags: Any) -> None:
     common.need_plots()
     from sqs_bench.experiments.compare import BASELINE, NO_DRAFT, Comparison
     from sqs_bench.experiments.compare_report import report
-    from sqs_bench.prompts import choose_prompts, read_all_prompts
 
     quick = flags["quick"]
     pair = common.chosen_pair(flags)
     if not (others := common.chosen_schemes(flags)):
         raise InputError(f"--schemes needs one to set beside {BASELINE}")
     schemes = [BASELINE, *[NO_DRAFT] * ("auto" in others), *(others if pair.draft else [])]
-    if pair.trace:
-        prompts, options = common.recorded(flags)
-    else:
-        prompts = read_all_prompts(flags["prompts"])
-        temperature = defaults.TEMPERATURE if flags["temperature"] is None else flags["temperature"]
-        check_range("temperature", temperature, 0, 100)
-        options = {"max_tokens": flags["max_tokens"] or (32 if quick else 64), "temperature": temperature}
-    usual = 4 if quick else None if pair.trace else 12
-    chosen = common.distinct(prompts, choose_prompts(prompts, flags["kinds"] or (), flags["count"], usual))
+    usual_count = 4 if quick else None if pair.trace else 12
+    chosen, options = common.prompts_and_options(flags, usual_count, 32 if quick else 64)
     if flags["llama_speculative"] or flags["vllm"] or ("local" in schemes and not pair.trace):
         chosen = common.without_schemas(chosen, "llama.cpp, vLLM and the draft alone are timed on plain text")
-    plan = Comparison(
-        pair,
-        chosen,
-        _lines(flags),
-        schemes,
-        options,
-        flags["repeats"],
-        flags["llama_speculative"],
-        flags["vllm"],
-    )
+    peers = flags["llama_speculative"], flags["vllm"]
+    plan = Comparison(pair, chosen, _lines(flags), schemes, options, flags["repeats"], *peers)
 
-    async def run(journal: "Journal") -> "Report":
-        records = await plan.run(journal)
-        return report(plan, records, journal["facts"])
+    async def run(journal: "Journal") -> "BenchmarkReport":
+        return report(plan, await plan.run(journal), journal["facts"])
 
     common.conduct(flags, asdict(plan), run)
 
@@ -121,4 +104,4 @@ def _lines(flags: Mapping[str, Any]) -> list["Line"]:
         lines = [(flags["pass_ms"], link) for link in links]
     else:
         lines = map(_pass_and_link, _LINES.split(","))
-    return [Line(link, common.chosen_pace(pass_ms, flags["row_ms"])) for pass_ms, link in lines]
+    return [Line(link, common.chosen_pass_time(pass_ms, flags["row_ms"])) for pass_ms, link in lines]

@@ -5,7 +5,6 @@ from typing import Any
 
 import click
 
-from edge_runtime import defaults
 from sqs_bench.commands import common
 from sqs_bench.commands.common import COUNT, Several
 
@@ -14,7 +13,7 @@ from sqs_bench.commands.common import COUNT, Several
 @common.pair_flags
 @common.cloud_flags
 @common.trace_flags
-@common.pace_flags
+@common.pass_time_flags
 @click.option("--clients", type=Several(COUNT), default="1,8", show_default=True, help="Numbers of edges at once.")
 @common.schemes_flag
 @click.option("--requests", type=COUNT, metavar="N", help="For each edge, in a run. [default: 1; with --trace, 10]")
@@ -34,19 +33,13 @@ def load(**flags: Any) -> None:
     """
     common.need_plots()
     from sqs_bench.experiments.load import Load
-    from sqs_bench.prompts import choose_prompts, read_all_prompts
 
     quick = flags["quick"]
     pair = common.chosen_pair(flags)
     schemes = ["cloud", *common.chosen_schemes(flags)]
-    if pair.trace:
-        prompts, options = common.recorded(flags)
-    else:
-        prompts = read_all_prompts(flags["prompts"])
-        max_tokens = flags["max_tokens"] or (64 if quick else 128)
-        options = {"max_tokens": max_tokens, "temperature": defaults.TEMPERATURE, "ignore_eos": True}
-    chosen = common.distinct(prompts, choose_prompts(prompts, flags["kinds"] or (), None))
+    chosen, options = common.prompts_and_options(flags, None, 64 if quick else 128)
     if not pair.trace:
+        options["ignore_eos"] = True
         chosen = common.without_schemas(chosen, "every answer must run to --max-tokens")
     seeded = not (quick or pair.trace) if flags["seeded"] is None else flags["seeded"]
     plan = Load(
@@ -58,6 +51,6 @@ def load(**flags: Any) -> None:
         flags["requests"] or (10 if pair.trace else 1),  # Recorded answers end unevenly, so a steady state needs more.
         flags["repeats"] or (1 if quick else 2),
         options,
-        common.chosen_pace(flags["pass_ms"], flags["row_ms"]) if pair.trace else None,
+        common.chosen_pass_time(flags["pass_ms"], flags["row_ms"]) if pair.trace else None,
     )
     common.conduct(flags, asdict(plan), plan.run)

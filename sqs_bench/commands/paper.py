@@ -14,7 +14,7 @@ from sqs_bench.links import DIRECT, PRESETS, Profile
 from sqs_core.errors import InputError, check_range
 
 if TYPE_CHECKING:
-    from sqs_bench.paper.plan import Plan
+    from sqs_bench.paper.plan import StudyPlan
 
 _USUAL: dict[str, Any] = {
     "alpha": defaults.ALPHA,
@@ -94,28 +94,26 @@ def paper(**flags: Any) -> None:
     common.need_plots()
     from sqs_bench.journal import Journal
     from sqs_bench.paper import check, report, study
-    from sqs_bench.report import Report
+    from sqs_bench.report import BenchmarkReport
 
     plan = _plan(flags)
 
-    async def run(journal: Journal) -> Report:
+    async def run(journal: Journal) -> BenchmarkReport:
         made = await study.conduct(plan, journal)
         return report.report(made, await check.check(made, journal) if flags["check"] else ())
 
     common.conduct(flags, {name: getattr(plan, name) for name in ("pair", "prompts", "max_tokens", "seed")}, run)
 
 
-def _plan(flags: Mapping[str, Any]) -> "Plan":
+def _plan(flags: Mapping[str, Any]) -> "StudyPlan":
     """A mistake is found here, before the models load."""
     from edge_runtime.options import Options
-    from sqs_bench.paper.plan import Costs, Plan
+    from sqs_bench.paper.plan import StudyCosts, StudyPlan
     from sqs_bench.prompts import read_prompts
 
     as_paper = flags["preset"] == "paper"
     given = {name: value for name, value in flags.items() if value is not None}
     chosen: dict[str, Any] = _USUAL | (_PAPER if as_paper else {}) | (_QUICK if flags["quick"] else {}) | given
-    if flags["cloud"] and flags["target"]:
-        raise InputError("--cloud names a verifier that is already running: drop --target")
     if ":" not in chosen.get("sparsifier", ":"):
         raise InputError(f"--sparsifier takes module:Class, not {flags['sparsifier']!r}")
     check_range("--step-ms", flags["step_ms"], 0.01, 10_000)
@@ -126,12 +124,12 @@ def _plan(flags: Mapping[str, Any]) -> "Plan":
     chosen |= {name: sorted(chosen[name]) for name in rising}
     models = {name: flags[name] for name in ("draft", "target", "cloud")}
     prompts = read_prompts(flags["prompts"], flags["kinds"] or (), flags["count"], chosen["prompt_count"])
-    plan = Plan(
-        pair=common.chosen_pair(models | {"verifier_flags": ()}, pairs.PAPER if as_paper else pairs.REFERENCE),
+    plan = StudyPlan(
+        pair=common.chosen_pair(models, pairs.PAPER if as_paper else pairs.REFERENCE),
         prompts=list(common.without_schemas(dict(enumerate(prompts)), "the paper's experiments use none").values()),
         sparsifier=flags["sparsifier"],
         links=_links(flags),
-        costs=Costs(flags["step_ms"], common.chosen_pace(flags["pass_ms"], flags["row_ms"])),
+        costs=StudyCosts(flags["step_ms"], common.chosen_pass_time(flags["pass_ms"], flags["row_ms"])),
         **{name: chosen[name] for name in ("max_tokens", "seed", "alpha", "eta", "resolution", "budget")},
         **{name: chosen[name] for name in rising},
     )

@@ -22,7 +22,9 @@ from sqs_core.plumbing.terminal import note
 @click.option(
     "--backend", type=click.Choice(["auto", "onnx", "torch", "vllm"]), default="auto", help="As for sqs-cloud."
 )
-@click.option("--precision", type=click.Choice(["int8", "int4", "fp16", "bf16", "fp32"]), help="As for sqs-cloud.")
+@click.option(
+    "--precision", type=click.Choice(["int8", "int4", "fp16", "bf16", "fp32"]), help="[default: int8 on a CPU]"
+)
 @click.option("--device", metavar="D", help="As for sqs-cloud.")
 @click.option("--threads", type=COUNT, metavar="N", help="[default: one for each core]")
 def record(prompts: Path | None, max_tokens: int, temperature: float, output: Path, fresh: bool, **target: Any) -> None:
@@ -44,4 +46,5 @@ def record(prompts: Path | None, max_tokens: int, temperature: float, output: Pa
     chosen = read_all_prompts(prompts)
     trace = asyncio.run(recording.record(BackendOptions(**target), chosen, max_tokens, temperature, output, fresh))
     tokens = sum(len(answer.tokens) for answer in trace.answers)
-    note(f"Wrote {output}: {len(trace.answers)} answers of {trace.info.model}, with {tokens} tokens in all")
+    model = f"{trace.info.model} in {trace.info.precision}"
+    note(f"Wrote {output}: {len(trace.answers)} answers of {model}, with {tokens} tokens in all")

@@ -13,7 +13,7 @@ from sqs_bench.commands import common
 @click.option(
     "--port", type=click.IntRange(0, 65535), default=8765, show_default=True, metavar="N", help="0 takes a free one."
 )
-@common.pace_flags
+@common.pass_time_flags
 @click.option("--api-key", "keys", multiple=True, envvar="SQS_API_KEY", metavar="KEY", help="As for sqs-cloud.")
 @click.option("--log-json", is_flag=True, help="As for sqs-cloud.")
 def replay(
@@ -37,8 +37,8 @@ def replay(
     from sqs_core.plumbing.web.keys import Keys, listed_keys
     from sqs_core.plumbing.web.logs import start_logging
 
-    pace = common.chosen_pace(pass_ms, row_ms)
-    backend = partial(ReplayBackend, read_trace(trace), pace)
+    pass_time = common.chosen_pass_time(pass_ms, row_ms)
+    backend = partial(ReplayBackend, read_trace(trace), pass_time)
     verifier = Verifier(Limits(), Keys(listed_keys(keys)))
     start_logging("cloud_verifier", log_json)
     asyncio.run(serve(verifier, str(trace), backend, "127.0.0.1", port, None))

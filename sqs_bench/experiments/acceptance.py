@@ -14,8 +14,9 @@ from edge_runtime.driver import encode, encode_for_draft
 from edge_runtime.options import Options
 from edge_runtime.target import Target
 from sqs_bench.journal import Journal, Record
-from sqs_bench.prompts import Prompt
-from sqs_bench.report import Report, Section
+from sqs_bench.precision import with_int8_on_cpu
+from sqs_bench.prompts import Prompt, full_sampling
+from sqs_bench.report import BenchmarkReport, Section
 from sqs_core.drafting.foreign import ForeignText, ForeignTree
 from sqs_core.drafting.model import Decoders
 from sqs_core.drafting.translation import Translation
@@ -31,9 +32,9 @@ from sqs_core.wire.info import Info
 from sqs_core.wire.messages import Open
 
 _METHOD = (
-    "Acceptance is the chance that a token drawn from what c-sqs sends stands, as a mean over the positions of the "
-    "target's answers. The ceiling is the sum of min(p, q) over the tokens that both models have, where the draft "
-    "reads the whole text by its own tokenizer, and q is renormalised over those tokens and not quantised."
+    "Acceptance is the probability that a token drawn from what c-sqs sends is accepted, as a mean over the positions "
+    "of the target's answers. The ceiling is the sum of min(p, q) over the tokens that both models have, where the "
+    "draft reads the whole text by its own tokenizer, and q is renormalised over those tokens and not quantised."
 )
 
 
@@ -46,15 +47,15 @@ class Acceptance:
     temperature: float
     shuffle: bool
 
-    async def run(self, journal: Journal, threads: int | None) -> Report:
-        backend = choice.load(BackendOptions(self.target, threads=threads))
+    async def run(self, journal: Journal, threads: int | None) -> BenchmarkReport:
+        backend = choice.load(with_int8_on_cpu(BackendOptions(self.target, threads=threads)))
         backend.reserve()
         target = Target(backend.info, Tokenizer.from_str(backend.tokenizer_json))
-        draft = _Draft(self.draft, threads)
+        draft = _ScoredDraft(self.draft, threads)
         shuffled, new_ids = shuffle_ids(target) if self.shuffle else (None, np.arange(0))
 
         async def measure(seed: int, prompt: Prompt) -> Record:
-            given = {"seed": seed, "max_tokens": self.max_tokens, "temperature": self.temperature, "scheme": "c-sqs"}
+            given = {"seed": seed, "max_tokens": self.max_tokens, "scheme": "c-sqs", **full_sampling(self.temperature)}
             options = Options.given({**prompt.options, **given})
             opening = options.opening(target.info, encode(target, prompt.text, options))
             answer, p = zip(*_answer(backend, opening), strict=True)
@@ -77,14 +78,14 @@ class Acceptance:
         kinds = {each["kind"]: [other for other in records if other["kind"] == each["kind"]] for each in records}
         table = [_row(kind, group) for kind, group in [*kinds.items(), ("all", records)]]
         facts = {
-            "draft": draft.alone.info.model,
+            "draft": f"{draft.alone.info.model} in {draft.alone.info.precision}",
             "target": f"{target.info.model} in {target.info.precision}",
             "the target's tokens that the draft has": f"{coverage(draft.alone.tokenizer, target.tokenizer):.0%}",
         }
-        return Report("Acceptance", facts, [Section("Acceptance", _METHOD, table)], {"records": records})
+        return BenchmarkReport("Acceptance", facts, [Section("Acceptance", _METHOD, table)], {"records": records})
 
 
-class _Draft:
+class _ScoredDraft:
     def __init__(self, name: str, threads: int | None) -> None:
         bundle = obtain(name)
         manifest = bundle.manifest
@@ -146,9 +147,7 @@ class _Draft:
             model.keep(kept := min(shared_prefix(cached, text), len(text) - 1), [])
             logits = np.asarray(model.run(text[kept:], 1, False, None))[0]
             cached = text
-            q = np.bincount(
-                their_ids, distribution(logits[own_ids], options.sampling(target.info.sampling)), len(p[index])
-            )
+            q = np.bincount(their_ids, distribution(logits[own_ids], options.sampling({})), len(p[index]))
             yield float(np.minimum(q, p[index]).sum())
 
     def _tree(self, opening: Open) -> Tree:

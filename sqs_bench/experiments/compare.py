@@ -11,8 +11,8 @@ from sqs_bench import machine
 from sqs_bench.experiments import peers
 from sqs_bench.journal import Journal, Record
 from sqs_bench.prompts import Prompt, any_schema
-from sqs_bench.replay.pace import Pace
-from sqs_bench.rig import Edge, Pair, Rig, Run, assemble
+from sqs_bench.replay.pass_time import PassTime
+from sqs_bench.rig import LinkedEdge, Pair, Rig, Run, assemble
 from sqs_core.errors import SqsError
 
 BASELINE = "cloud"
@@ -28,11 +28,11 @@ class Line:
     """One line of the table: a link and, for a replayed target, its pace."""
 
     link: str
-    pace: Pace | None = None
+    pass_time: PassTime | None = None
 
     @property
     def name(self) -> str:
-        return f"{self.pace.pass_ms:g} ms, {self.link}" if self.pace else self.link
+        return f"{self.pass_time.pass_ms:g} ms, {self.link}" if self.pass_time else self.link
 
 
 @dataclass(frozen=True)
@@ -60,12 +60,12 @@ class Comparison:
             schemas = any_schema(self.prompts.values())
             async with assemble(self.pair, links, schemas=schemas) as rig, AsyncExitStack() as stack:
                 journal["facts"] = rig.facts
-                runner = _Runner(self, rig, stack, cores)
+                runner = _ComparisonRun(self, rig, stack, cores)
                 await journal.complete([(name, partial(runner.run, *step)) for name, step in plan.items()])
         return [journal[name] for name in plan]
 
 
-class _Runner:
+class _ComparisonRun:
     """Each repeat, line and scheme has a new edge, so no draft or cache scope meets a prompt twice."""
 
     def __init__(self, plan: Comparison, rig: Rig, stack: AsyncExitStack, cores: Sequence[int]) -> None:
@@ -74,14 +74,14 @@ class _Runner:
         self._stack = stack  # Holds the current line's edges and, for a replay, their verifiers.
         self._cores = cores
         self._current: tuple[int, Line] | None = None
-        self._edges: dict[str, Edge] = {}
+        self._edges: dict[str, LinkedEdge] = {}
 
     async def run(self, repeat: int, line: Line, seed: int) -> Record:
         plan = self._plan
         if self._current != (repeat, line):
             await self._set_up(line)
             self._current = repeat, line
-        overlap = line.pace is not None and line.pace.pass_ms >= _OVERLAP_FROM_MS and NO_DRAFT in plan.schemes
+        overlap = line.pass_time is not None and line.pass_time.pass_ms >= _OVERLAP_FROM_MS and NO_DRAFT in plan.schemes
         overlap &= plan.prompts[seed].json_schema is None  # One verifier's masks would slow the other.
         order = [scheme for scheme in plan.schemes if not (overlap and scheme == NO_DRAFT)]
         turn = (list(plan.prompts).index(seed) + repeat) % len(order)  # Each goes first as often: drift favours none.
@@ -90,10 +90,10 @@ class _Runner:
             runs += (
                 await self._run_draftless(seed) if overlap and scheme == BASELINE else [await self._run(scheme, seed)]
             )
-        if line.pace and any(run["token_ids"] != runs[0]["token_ids"] for run in runs):
+        if line.pass_time and any(run["token_ids"] != runs[0]["token_ids"] for run in runs):
             raise SqsError(f"the schemes gave different replayed texts for prompt {seed + 1}, which is a bug in sqs-sd")
         record: Record = {"runs": [run | {"line": line.name} for run in runs], "peers": {}}
-        if not line.pace:
+        if not line.pass_time:
             record["costs"] = {"row_s": (await self._rig.stated_costs()).row_us / 1e6}
         if (repeat, line) == (0, plan.lines[0]):
             record["peers"] = await self._run_peers(seed)
@@ -102,7 +102,7 @@ class _Runner:
     async def _set_up(self, line: Line) -> None:
         await self._stack.aclose()
         for name in self._plan.schemes:
-            url = await self._stack.enter_async_context(self._rig.verifier(line.pace))
+            url = await self._stack.enter_async_context(self._rig.verifier(line.pass_time))
             edge = self._rig.edge(url, line.link, scheme_of(name), drafts=uses_draft(name))
             self._edges[name] = await self._stack.enter_async_context(edge)
 

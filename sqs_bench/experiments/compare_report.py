@@ -9,14 +9,14 @@ from sqs_bench.experiments import peers
 from sqs_bench.experiments.compare import BASELINE, NO_DRAFT, Comparison, Line
 from sqs_bench.journal import Record
 from sqs_bench.links import PRESETS
-from sqs_bench.report import Report, Section, plots
+from sqs_bench.report import BenchmarkReport, Section, plots
 from sqs_bench.summary import FEWEST_PROMPTS, Estimate, Runs, by_prompt, per, percentile, speed, where
 from sqs_core.wire.messages import Source
 
 _WORTHWHILE = 1.05
 
 
-def report(plan: Comparison, records: Sequence[Record], facts: Mapping[str, str]) -> Report:
+def report(plan: Comparison, records: Sequence[Record], facts: Mapping[str, str]) -> BenchmarkReport:
     runs = [run for record in records for run in record["runs"]]
     label = "replayed" if plan.pair.trace else "live"
     rows = [summarise(runs, line, scheme) for line in plan.lines for scheme in plan.schemes]
@@ -48,7 +48,7 @@ def report(plan: Comparison, records: Sequence[Record], facts: Mapping[str, str]
     data = {"summary": rows, "costs": costs, "runs": runs, "peers": theirs}
     enough = len(plan.prompts) >= FEWEST_PROMPTS
     verdict = advice(rows) if enough else f"Run {FEWEST_PROMPTS} or more prompts for advice."
-    return Report("Does speculation pay here?", facts, sections, data, verdict)
+    return BenchmarkReport("Does speculation pay here?", facts, sections, data, verdict)
 
 
 def summarise(runs: Runs, line: Line, scheme: str) -> dict[str, Any]:
@@ -61,7 +61,7 @@ def summarise(runs: Runs, line: Line, scheme: str) -> dict[str, Any]:
     return {
         "line": line.name,
         "link": line.link,
-        "pace": line.pace,
+        "pace": line.pass_time,
         "scheme": scheme,
         "tokens_per_s": speed(by_prompt(own)),
         "ratio": _ratio(runs, scheme, BASELINE),
@@ -113,8 +113,8 @@ def _method(plan: Comparison) -> str:
         "tokens (medians) from the start of the request, on an open connection. The edge's share is the speed of auto "
         "with its draft over that without. Intervals are 95% bootstrap intervals over prompts, paired for a ratio."
     )
-    if paces := dict.fromkeys(str(line.pace) for line in plan.lines if line.pace):
-        text += f" The verifier replayed a recording of the target, at {'; '.join(paces)}."
+    if pass_times := dict.fromkeys(str(line.pass_time) for line in plan.lines if line.pass_time):
+        text += f" The verifier replayed a recording of the target, at {'; '.join(pass_times)}."
     return text
 
 
@@ -161,7 +161,7 @@ def _by_kind(plan: Comparison, runs: Runs) -> list[dict[str, str]]:
     table = []
     for line in plan.lines:
         for scheme in plan.schemes[1:]:
-            row = {**_place(vars(line)), "scheme": scheme}
+            row = {**_place({"link": line.link, "pace": line.pass_time}), "scheme": scheme}
             for kind in dict.fromkeys(prompt.kind for prompt in plan.prompts.values()):
                 ratio = _ratio(where(runs, line=line.name, kind=kind), scheme, BASELINE)
                 row[f"{kind} prompts"] = f"{ratio.value:.2f}"

@@ -29,12 +29,12 @@ def timed(task: Callable[[], object], repeats: int = _REPEATS) -> float:
     return median(seconds)
 
 
-class Engine(Protocol):
+class TimedEngine(Protocol):
     def passes(self, context: int, sizes: Sequence[int]) -> list[float]:
         """Seconds for a pass of each number of rows, after `context` tokens."""
 
 
-class Tuned:
+class TimedDecoder:
     def __init__(self, decoder: Decoder | HintDecoder) -> None:
         self._decoder = decoder
         self._cache = decoder.open()
@@ -84,19 +84,7 @@ class Optimum:
 
 class LlamaCpp:
     def __init__(self, program: Path, gguf: Path, threads: int) -> None:
-        self._command = [
-            str(program.resolve()),
-            "-m",
-            str(gguf),
-            "-t",
-            str(threads),
-            "-o",
-            "json",
-            "-n",
-            "0",
-            "-r",
-            "3",
-        ]
+        self._command = [str(program.resolve()), "-m", str(gguf), *f"-t {threads} -o json -n 0 -r 3".split()]
 
     def passes(self, context: int, sizes: Sequence[int]) -> list[float]:
         shape = ["-d", str(context), "-p", ",".join(map(str, sizes))]

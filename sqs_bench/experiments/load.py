@@ -9,6 +9,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from typing import Any
 
 import aiohttp
@@ -17,10 +18,10 @@ from prometheus_client.parser import text_string_to_metric_families
 from sqs_bench.journal import Journal, Record
 from sqs_bench.links import DIRECT
 from sqs_bench.prompts import Prompt
-from sqs_bench.replay.pace import Pace
-from sqs_bench.report import Report, Section, plots
-from sqs_bench.rig import Edge, Pair, Rig, assemble
-from sqs_bench.summary import Estimate, Runs, per, percentile, where
+from sqs_bench.replay.pass_time import PassTime
+from sqs_bench.report import BenchmarkReport, Section, plots
+from sqs_bench.rig import LinkedEdge, Pair, Rig, assemble
+from sqs_bench.summary import Runs, per, percentile, where
 from sqs_core.errors import SqsError
 
 _MEMORY_SAMPLES = 10
@@ -36,21 +37,15 @@ class Load:
     requests: int  # For each client.
     repeats: int
     options: Mapping[str, Any]
-    pace: Pace | None = None  # Of a replay.
+    pass_time: PassTime | None = None  # Of a replay.
 
-    async def run(self, journal: Journal) -> Report:
-        plan = {
-            f"round {turn + 1}, {clients} clients, {'un' * (not seeded)}seeded, {scheme}": (
-                turn,
-                clients,
-                seeded,
-                scheme,
-            )
-            for turn in range(self.repeats)
-            for seeded in self.seeded
-            for clients in self.clients
+    async def run(self, journal: Journal) -> BenchmarkReport:
+        steps = [
+            (turn, clients, seeded, scheme)
+            for turn, seeded, clients in product(range(self.repeats), self.seeded, self.clients)
             for scheme in self.schemes[:: -1 if turn % 2 else 1]
-        }
+        ]
+        plan = {_name(*step): step for step in steps}
         if any(name not in journal for name in plan):
             async with assemble(self.pair, [DIRECT]) as rig:
                 journal["facts"] = rig.facts
@@ -60,11 +55,11 @@ class Load:
     @property
     def _own_keys(self) -> bool:
         """Otherwise one client stands for all, so that one copy of the draft does, and cache scopes keep them apart."""
-        return self.pace is not None and not self.pair.draft
+        return self.pass_time is not None and not self.pair.draft
 
     async def _measure(self, rig: Rig, turn: int, clients: int, seeded: bool, scheme: str) -> Record:
         keys = [secrets.token_hex(8) for _ in range(clients)] if self._own_keys else []
-        async with rig.verifier(self.pace, keys) as url, AsyncExitStack() as stack:
+        async with rig.verifier(self.pass_time, keys) as url, AsyncExitStack() as stack:
             edges = [
                 await stack.enter_async_context(rig.edge(url, DIRECT, scheme, drafts=scheme != "cloud", key=key))
                 for key in keys or [""]
@@ -73,7 +68,12 @@ class Load:
             return await self._burst(edges if keys else edges * clients, memory, turn, seeded, scheme)
 
     async def _burst(
-        self, edges: Sequence[Edge], read_memory: Callable[[], Awaitable[float]], turn: int, seeded: bool, scheme: str
+        self,
+        edges: Sequence[LinkedEdge],
+        read_memory: Callable[[], Awaitable[float]],
+        turn: int,
+        seeded: bool,
+        scheme: str,
     ) -> Record:
         """Each edge has its own socket and KV cache, and sends its requests one after another."""
         runs: list[Record] = []
@@ -97,7 +97,7 @@ class Load:
                             prompt,
                             lambda piece: None if piece.result else own.append(time.perf_counter()),
                             subscope=f" {number} {count // len(prompts)}",
-                            seed=seed if self.pace else turn * total + count * clients + number,
+                            seed=seed if self.pass_time else turn * total + count * clients + number,
                             **options,
                         )
                     )
@@ -128,7 +128,7 @@ class Load:
             "resident_bytes": memory,
         }
 
-    def _report(self, bursts: Runs, facts: Mapping[str, str]) -> Report:
+    def _report(self, bursts: Runs, facts: Mapping[str, str]) -> BenchmarkReport:
         rows = [
             summarise(where(bursts, seeded=seeded), clients, scheme, min(self.clients), self.schemes[0])
             for seeded in self.seeded
@@ -142,12 +142,12 @@ class Load:
             "cover the time in which every edge is receiving tokens. Overall figures include the prefill before it and "
             "the tail after."
         )
-        label = f"replayed at {self.pace}" if self.pace else "live"
+        label = f"replayed at {self.pass_time}" if self.pass_time else "live"
         sections = []
         for seeded in self.seeded:
             own = where(rows, seeded=seeded)
             series = {
-                scheme: {f"{row['clients']} clients": _exact(row["steady_per_s"]) for row in where(own, scheme=scheme)}
+                scheme: {f"{row['clients']} clients": row["steady_per_s"] for row in where(own, scheme=scheme)}
                 for scheme in self.schemes
             }
             title = "Seeded" if seeded else "Unseeded"
@@ -157,7 +157,9 @@ class Load:
         sections.append(Section("Errors", table=[{"error": text, "requests": str(n)} for text, n in errors.items()]))
         sections.append(Section("The verifier's memory through each burst, in MB", table=[*map(_memory_row, bursts)]))
         outcome = f"{sum(len(burst['total_s']) for burst in bursts)} requests succeeded, and {errors.total()} failed."
-        return Report("Many edges, one verifier", facts, sections, {"summary": rows, "bursts": bursts}, outcome)
+        return BenchmarkReport(
+            "Many edges, one verifier", facts, sections, {"summary": rows, "bursts": bursts}, outcome
+        )
 
 
 def summarise(bursts: Runs, clients: int, scheme: str, fewest: int, baseline: str) -> dict[str, Any]:
@@ -189,8 +191,8 @@ def summarise(bursts: Runs, clients: int, scheme: str, fewest: int, baseline: st
     }
 
 
-def _exact(value: float) -> Estimate:
-    return Estimate(value, value, value)
+def _name(turn: int, clients: int, seeded: bool, scheme: str) -> str:
+    return f"round {turn + 1}, {clients} clients, {'seeded' if seeded else 'unseeded'}, {scheme}"
 
 
 def _row(row: Mapping[str, Any]) -> dict[str, str]:

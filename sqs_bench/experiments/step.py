@@ -12,9 +12,9 @@ import numpy as np
 import onnx
 
 from edge_runtime.options import Options
-from sqs_bench.experiments.engines import Engine, timed
+from sqs_bench.experiments.engines import TimedEngine, timed
 from sqs_bench.journal import Journal, Record
-from sqs_bench.report import Report, Section, plots
+from sqs_bench.report import BenchmarkReport, Section, plots
 from sqs_core.method.lattice import Proposal, quantise
 from sqs_core.method.sampling import distribution
 from sqs_core.model.bundle import Bundle
@@ -32,14 +32,14 @@ _SCHEMES = ("c-sqs", "k-sqs", "qs")
 class Step:
     bundle: Bundle
     decoder: Decoder
-    engines: Mapping[str, Engine]  # The tuned graph first.
+    engines: Mapping[str, TimedEngine]  # The tuned graph first.
     contexts: Sequence[int]
     prefill: int
     threads: int
     repeats: int
     hint_description: str
 
-    async def run(self, journal: Journal) -> Report:
+    async def run(self, journal: Journal) -> BenchmarkReport:
         """Each round times everything once, so that a slow spell of the machine falls on all engines."""
         tasks = {}
         for turn in range(1, self.repeats + 1):
@@ -60,7 +60,7 @@ class Step:
         costs = {scheme: _sqs_seconds(logits, Options.given({"scheme": scheme})) for scheme in _SCHEMES}
         return {"bytes_per_s": _bandwidth(self.threads), "sqs_s": costs}
 
-    def _report(self, records: Sequence[Record]) -> Report:
+    def _report(self, records: Sequence[Record]) -> BenchmarkReport:
         def medians(engine: str, context: int) -> list[float]:
             own = [
                 each["seconds"] for each in records if (each.get("engine"), each.get("context")) == (engine, context)
@@ -110,7 +110,7 @@ class Step:
             "hints": self.hint_description,
         }
         data = {"passes": passes, "limit_s": limit_s, "sqs_s": sqs_s, "records": records}
-        return Report("What a pass costs", facts, sections, data)
+        return BenchmarkReport("What a pass costs", facts, sections, data)
 
     def _pass_row(self, row: Mapping[str, Any]) -> dict[str, str]:
         cells = {

@@ -20,7 +20,7 @@ from cloud_verifier.serving.server import Verifier
 from sqs_bench.overhead.backends import Paused, TorchHost, VllmHost
 from sqs_bench.overhead.edges import DEPTH
 from sqs_bench.report import markdown
-from sqs_bench.simulation.crowd import Edge, opening
+from sqs_bench.simulation.crowd import SimulatedEdge, opening
 from sqs_core.errors import ModelError
 from sqs_core.plumbing.terminal import Command
 from sqs_core.plumbing.web.listening import listening
@@ -62,7 +62,7 @@ def _engine(backend: Paused, length: int, passes: int) -> Iterator[None]:
     edges = {}
     for number in range(backend.streams):
         batcher.add(request := Request(opening(number, length), backend.info))
-        edges[request] = Edge(request.opening, DEPTH, None)
+        edges[request] = SimulatedEdge(request.opening, DEPTH, None)
     while len(backend.gaps) < _WARM_UP + passes:
         started = time.perf_counter()
         if backend.gaps:

@@ -5,7 +5,7 @@ import sys
 
 import aiohttp
 
-from sqs_bench.simulation.crowd import VOCABULARY, Edge, opening
+from sqs_bench.simulation.crowd import VOCABULARY, SimulatedEdge, opening
 from sqs_core.wire import messages as m
 from sqs_core.wire.codec import Codec
 
@@ -14,8 +14,8 @@ DEPTH = 40  # A pass is planned before the edge hears of the last, so the hints 
 
 async def _stream(session: aiohttp.ClientSession, url: str, opened: m.Open) -> None:
     codec = Codec(VOCABULARY)
-    edge = Edge(opened, DEPTH, None)
-    async with session.ws_connect(f"{url}/v1/generate") as socket:
+    edge = SimulatedEdge(opened, DEPTH, None)
+    async with session.ws_connect(f"{url}/v1/generate", protocols=[m.SUBPROTOCOL]) as socket:
         await socket.send_bytes(codec.encode(opened))
         async for frame in socket:
             if isinstance(message := codec.decode(frame.data), m.Tokens):

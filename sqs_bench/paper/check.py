@@ -9,13 +9,13 @@ from statistics import median
 from edge_runtime import Piece
 from sqs_bench.journal import Journal, Record
 from sqs_bench.links import Profile
-from sqs_bench.paper.plan import C_SQS, K_SQS, QS, Costs, Setting
+from sqs_bench.paper.plan import C_SQS, K_SQS, QS, Setting, StudyCosts
 from sqs_bench.paper.recording import entries, request, texts_of
-from sqs_bench.paper.rounds import Rounds
+from sqs_bench.paper.rounds import ExpectedRounds
 from sqs_bench.paper.scoring import score
 from sqs_bench.paper.study import OUR_BITS, Latency, Study
-from sqs_bench.replay.pace import Pace
-from sqs_bench.rig import Edge, Rig, assemble
+from sqs_bench.replay.pass_time import PassTime
+from sqs_bench.rig import LinkedEdge, Rig, assemble
 from sqs_bench.summary import Estimate, estimate, per
 from sqs_core.model.decoder import Decoder
 from sqs_core.model.store import obtain
@@ -40,7 +40,7 @@ class Checked:
 
     case: Case
     prompts: int
-    costs: Costs  # As measured between the runs.
+    costs: StudyCosts  # As measured between the runs.
     live: float
     estimated: float  # On the texts that the live runs wrote.
     ratio: Estimate  # Of that to the live figure.
@@ -72,7 +72,7 @@ async def check(study: Study, journal: Journal) -> list[Checked]:
     if any(name not in journal for name in names.values()):
         async with assemble(plan.pair, [case.link_name for case in chosen]) as rig, AsyncExitStack() as stack:
             url = await stack.enter_async_context(rig.verifier())
-            edges: dict[Profile, Edge] = {}
+            edges: dict[Profile, LinkedEdge] = {}
             for case in chosen:
                 if case.link not in edges:
                     edge = rig.edge(url, case.link_name, "c-sqs", profile=case.link)
@@ -90,7 +90,7 @@ def _name(case: Case, budget: int, index: int) -> str:
     return f"live run {index + 1} at T = {case.temperature:g}, {link}, {rounds}, {case.setting.key}"
 
 
-async def _run(study: Study, rig: Rig, edge: Edge, case: Case, index: int) -> Record:
+async def _run(study: Study, rig: Rig, edge: LinkedEdge, case: Case, index: int) -> Record:
     """The costs are the verifier's own timing of its passes, and the draft's pace alone. Nothing is fitted."""
     plan = study.plan
     pieces: list[Piece] = []
@@ -113,16 +113,16 @@ async def _compare(study: Study, decoder: Decoder, case: Case, runs: Sequence[Re
     step_ms, pass_ms, row_ms = (
         round(median(run[name] for run in runs), 2) for name in ("step_ms", "pass_ms", "row_ms")
     )
-    costs = Costs(step_ms, Pace(pass_ms, row_ms))
+    costs = StudyCosts(step_ms, PassTime(pass_ms, row_ms))
 
-    def latency(rounds: Rounds) -> Latency:
+    def latency(rounds: ExpectedRounds) -> Latency:
         return Latency(1000 * rounds.seconds(costs.timing(case.link)), rounds.decoded, rounds.passes, case.length)
 
     recording = study.recordings[case.temperature]
     written = replace(recording, prompts=recording.prompts[: len(runs)], texts=texts_of([r["answer"] for r in runs]))
     view, scores = await score(decoder, written, [case.setting])
     own = scores[case.setting]
-    estimated = latency(Rounds(own.accepted, own.bits, view.foreseen, case.length, study.plan.budget))
+    estimated = latency(ExpectedRounds(own.accepted, own.bits, view.foreseen, case.length, study.plan.budget))
     recorded = latency(study.rounds(case.setting, case.temperature, OUR_BITS, case.length))
     ratio = estimate(estimated.runs, "ms", "decoded", runs)
     return Checked(case, len(runs), costs, per(runs, "ms", "decoded"), estimated.per_token, ratio, recorded.per_token)

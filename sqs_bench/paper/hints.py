@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -13,12 +12,11 @@ from sqs_bench.paper.recording import Recording, request
 from sqs_bench.paper.scoring import DraftView
 from sqs_bench.prompts import Prompt
 from sqs_bench.replay.backend import ReplayBackend
-from sqs_bench.replay.pace import Pace
-from sqs_bench.replay.trace import TOP, Answer, Trace
+from sqs_bench.replay.pass_time import PassTime
+from sqs_bench.replay.trace import TOP, RecordedAnswer, Trace
 from sqs_bench.simulation.draft import SimulatedDraft
 from sqs_bench.simulation.run import Simulation
 from sqs_core.model.shortlist import Shortlist
-from sqs_core.wire.messages import Mode
 
 
 class _RecordedDraft(SimulatedDraft):
@@ -51,10 +49,10 @@ async def simulate(recording: Recording, view: DraftView, timing: Timing, prompt
     for index, prompt in enumerate(recording.prompts[:prompts]):
         seed = recording.seed + index
         tops = texts.top_tokens[index, :, :TOP].tolist(), texts.top_logprobs[index, :, :TOP].tolist()
-        answer = Answer(Prompt("", "", raw=True), seed, prompt, texts.tokens[index].tolist(), *tops)
-        backend = ReplayBackend(Trace(recording.info, "", recording.temperature, length, answer), Pace(0, 0))
+        answer = RecordedAnswer(Prompt("", "", raw=True), seed, prompt, texts.tokens[index].tolist(), *tops)
+        backend = ReplayBackend(Trace(recording.info, "", recording.temperature, length, answer), PassTime(0, 0))
         options = Options.given(request(seed, recording.temperature, length))
-        opening = replace(options.opening(backend.info, prompt), mode=Mode.STREAM)
+        opening = options.opening(backend.info, prompt)
         times = Simulation(opening, options, _RecordedDraft(recording, view, index), backend, timing).run().times
         runs.append({"ms": 1000 * (times[-1] - times[0]), "decoded": sum(time > times[0] for time in times)})
         await asyncio.sleep(0)  # Ctrl-C is taken here.

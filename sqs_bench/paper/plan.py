@@ -9,7 +9,7 @@ from edge_runtime import defaults
 from edge_runtime.drafting.timing import FRAME_OVERHEAD, Timing
 from sqs_bench.links import Profile
 from sqs_bench.prompts import Prompt
-from sqs_bench.replay.pace import Pace
+from sqs_bench.replay.pass_time import PassTime
 from sqs_bench.rig import Pair
 
 QS = "QS"
@@ -36,9 +36,9 @@ class Setting:
 
 
 @dataclass(frozen=True)
-class Costs:
+class StudyCosts:
     step_ms: float  # Of the draft.
-    pace: Pace
+    pass_time: PassTime
 
     def timing(self, link: Profile) -> Timing:
         """The round trip includes a reply's time on the downlink."""
@@ -46,20 +46,20 @@ class Costs:
             step=self.step_ms / 1000,
             round_trip=(link.rtt_ms + 8 * _REPLY_BYTES / link.down_kbit) / 1000,
             byte=8 / link.up_kbit / 1000,
-            target_pass=(self.pace.pass_ms + self.pace.row_ms) / 1000,
-            row=self.pace.row_ms / 1000,
+            target_pass=(self.pass_time.pass_ms + self.pass_time.row_ms) / 1000,
+            row=self.pass_time.row_ms / 1000,
         )
 
     def cloud_ms(self, link: Profile) -> float:
         """For each token that the cloud streams alone."""
-        return max(self.pace.pass_ms + self.pace.row_ms, 8 * _REPLY_BYTES / link.down_kbit)
+        return max(self.pass_time.pass_ms + self.pass_time.row_ms, 8 * _REPLY_BYTES / link.down_kbit)
 
     def __str__(self) -> str:
-        return f"{self.step_ms:g} ms a draft step, {self.pace}"
+        return f"{self.step_ms:g} ms a draft step, {self.pass_time}"
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class StudyPlan:
     pair: Pair
     prompts: Sequence[Prompt]
     max_tokens: int
@@ -75,7 +75,7 @@ class Plan:
     budget: int
     sparsifier: str | None
     links: Mapping[str, Profile]
-    costs: Costs
+    costs: StudyCosts
 
     @property
     def settings(self) -> list[Setting]:

@@ -1,11 +1,11 @@
 """The target's own text at each temperature, with its distribution at every position."""
 
 import asyncio
-import os
+import secrets
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cached_property, partial
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,14 +17,15 @@ from cloud_verifier.engine.batcher import Batcher, run_pass
 from cloud_verifier.engine.caches import Caches
 from cloud_verifier.engine.costs import PassCosts
 from cloud_verifier.engine.request import Request
-from edge_runtime import AsyncClient, defaults
+from edge_runtime import AsyncClient
 from edge_runtime.options import Options
 from edge_runtime.results import Logprob
-from edge_runtime.target import TargetCache
 from edge_runtime.text.prompt import PromptEncoder
-from edge_runtime.transport.http import Http
 from sqs_bench.journal import Journal, Record
-from sqs_bench.paper.plan import Plan
+from sqs_bench.paper.plan import StudyPlan
+from sqs_bench.precision import with_int8_on_cpu
+from sqs_bench.prompts import full_sampling
+from sqs_bench.verifier import fetch_target
 from sqs_core.errors import InputError
 from sqs_core.method.sampling import Sampling
 from sqs_core.model.bundle import Bundle
@@ -36,7 +37,7 @@ _GROUP = 25  # Prompts that share each pass, and are saved together.
 _TOP = 512  # Tokens listed for each position by a target that is loaded here. A verifier lists `MAX_LOGPROBS`.
 _REMOTE_REQUESTS = 8
 
-Answer = list[tuple[int, float, Sequence[tuple[int, float]]]]  # Each token, its log-probability, and the likeliest.
+TokenRecords = list[tuple[int, float, Sequence[tuple[int, float]]]]  # (token, log-probability, the likeliest)
 
 
 @dataclass(frozen=True)
@@ -64,16 +65,10 @@ class Recording:
 
 def request(seed: int, temperature: float, length: int) -> dict[str, Any]:
     """The options that every answer has, recorded or live."""
-    return {"seed": seed, "temperature": temperature, "max_tokens": length, "ignore_eos": True, "repeatable": False}
+    return {"seed": seed, "max_tokens": length, "ignore_eos": True, "repeatable": False, **full_sampling(temperature)}
 
 
-class _Source(Protocol):
-    async def describe(self) -> tuple[Info, PromptEncoder]: ...
-
-    async def answer(self, prompts: Sequence[list[int]], options: Sequence[dict[str, Any]]) -> list[Answer]: ...
-
-
-class _Loaded:
+class _LocalTarget:
     """The verifier's engine with no server before it, so no limit of the wire applies."""
 
     def __init__(self, target: str) -> None:
@@ -81,7 +76,7 @@ class _Loaded:
 
     @cached_property
     def _backend(self) -> Backend:
-        return load(BackendOptions(self._target, max_batch=_GROUP))
+        return load(with_int8_on_cpu(BackendOptions(self._target, max_batch=_GROUP)))
 
     @cached_property
     def _batcher(self) -> Batcher:
@@ -93,10 +88,10 @@ class _Loaded:
         info = self._backend.info
         return info, PromptEncoder(Tokenizer.from_str(self._backend.tokenizer_json), info.vocabulary)
 
-    async def answer(self, prompts: Sequence[list[int]], options: Sequence[dict[str, Any]]) -> list[Answer]:
+    async def answer(self, prompts: Sequence[list[int]], options: Sequence[dict[str, Any]]) -> list[TokenRecords]:
         info = self._backend.info
         batcher = self._batcher
-        answers: dict[Request, Answer] = {}
+        answers: dict[Request, TokenRecords] = {}
         for prompt, own in zip(prompts, options, strict=True):
             opening = replace(Options.given({**own, "scheme": "cloud"}).opening(info, prompt), logprobs=_TOP)
             batcher.add(added := Request(opening, info))
@@ -115,35 +110,32 @@ class _Loaded:
         return list(answers.values())
 
 
-class _Remote:
+class _RemoteTarget:
     def __init__(self, url: str) -> None:
         self._url = url
 
     async def describe(self) -> tuple[Info, PromptEncoder]:
-        http = Http(self._url, os.environ.get("SQS_API_KEY"), None, defaults.PATIENCE_S / 6)
-        try:
-            target = await TargetCache(http, defaults.PATIENCE_S).get(refresh=True)
-        finally:
-            await http.close()
-        if "logprobs" not in target.info.features:
-            raise InputError("the verifier does not report log-probabilities: upgrade sqs-sd there, or use --target")
+        target = await fetch_target(self._url)
         return target.info, target.encoder
 
-    async def answer(self, prompts: Sequence[list[int]], options: Sequence[dict[str, Any]]) -> list[Answer]:
+    async def answer(self, prompts: Sequence[list[int]], options: Sequence[dict[str, Any]]) -> list[TokenRecords]:
         turns = asyncio.Semaphore(_REMOTE_REQUESTS)
+        scope = secrets.token_hex(8)
 
-        async def one(client: AsyncClient, prompt: list[int], own: dict[str, Any]) -> Answer:
+        async def one(client: AsyncClient, prompt: list[int], own: dict[str, Any]) -> TokenRecords:
             async with turns:
-                result = await client.generate(prompt, scheme="cloud", logprobs=m.MAX_LOGPROBS, **own)
+                result = await client.generate(
+                    prompt, scheme="cloud", logprobs=m.MAX_LOGPROBS, cache_scope=scope, **own
+                )
             return entries(result.logprobs or ())
 
         async with AsyncClient("", self._url) as client:
             return await asyncio.gather(*map(partial(one, client), prompts, options))
 
 
-async def record(plan: Plan, draft: Bundle, journal: Journal) -> list[Recording]:
+async def record(plan: StudyPlan, draft: Bundle, journal: Journal) -> list[Recording]:
     """One recording for each temperature. The target is used only for what the journal lacks."""
-    source: _Source = _Remote(plan.pair.cloud) if plan.pair.cloud else _Loaded(plan.pair.target)
+    source = _RemoteTarget(plan.pair.cloud) if plan.pair.cloud else _LocalTarget(plan.pair.target)
     firsts = range(0, len(plan.prompts), _GROUP)
     groups = {(t, first): f"text at T = {t:g}, from prompt {first + 1}" for t in plan.temperatures for first in firsts}
     if any(name not in journal for name in groups.values()):
@@ -170,7 +162,7 @@ async def record(plan: Plan, draft: Bundle, journal: Journal) -> list[Recording]
     return recordings
 
 
-def _encode(plan: Plan, encoder: PromptEncoder, info: Info, draft: Bundle) -> list[list[int]]:
+def _encode(plan: StudyPlan, encoder: PromptEncoder, info: Info, draft: Bundle) -> list[list[int]]:
     prompts = [encoder.encode(each.text, raw=each.raw, template_options={}, limit=m.MAX_TEXT) for each in plan.prompts]
     context = min(info.context_length, draft.manifest.context)
     for number, prompt in enumerate(prompts, 1):
@@ -179,11 +171,11 @@ def _encode(plan: Plan, encoder: PromptEncoder, info: Info, draft: Bundle) -> li
     return prompts
 
 
-def entries(logprobs: Iterable[Logprob]) -> Answer:
+def entries(logprobs: Iterable[Logprob]) -> TokenRecords:
     return [(each.token_id, each.logprob, [(top.token_id, top.logprob) for top in each.top]) for each in logprobs]
 
 
-def texts_of(answers: Sequence[Answer]) -> Texts:
+def texts_of(answers: Sequence[TokenRecords]) -> Texts:
     shape = len(answers), len(answers[0]), max(len(top) for answer in answers for _, _, top in answer)
     texts = Texts(
         np.array([[token for token, _, _ in answer] for answer in answers], np.int32),

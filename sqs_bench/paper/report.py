@@ -10,14 +10,14 @@ from sqs_bench.paper.claims import Cell, Claim
 from sqs_bench.paper.plan import C_SQS, CARRIED, K_SQS, describe
 from sqs_bench.paper.scoring import Grid
 from sqs_bench.paper.study import CODINGS, Study
-from sqs_bench.report import Report, Section
+from sqs_bench.report import BenchmarkReport, Section
 from sqs_bench.summary import Estimate, estimate
 from sqs_core.model.store import obtain
 
-Table = list[dict[str, str]]
+ReportTable = list[dict[str, str]]
 
 
-def report(study: Study, checked: Sequence[Checked]) -> Report:
+def report(study: Study, checked: Sequence[Checked]) -> BenchmarkReport:
     plan = study.plan
     info = study.recordings[plan.temperatures[0]].info
     draft = obtain(plan.pair.draft).manifest
@@ -51,7 +51,7 @@ def report(study: Study, checked: Sequence[Checked]) -> Report:
         **{f"link {name}": describe(link) for name, link in plan.links.items()},
     }
     data = {"claims": verdicts, "map": cells, "points": points, "check": [asdict(each) for each in checked]}
-    return Report("The paper's experiments", facts, sections, data, _advice(cells))
+    return BenchmarkReport("The paper's experiments", facts, sections, data, _advice(cells))
 
 
 def _claim_row(claim: Claim) -> dict[str, str]:
@@ -64,7 +64,7 @@ def _check_row(checked: Checked) -> dict[str, str]:
     costs = checked.costs
     return {
         "setting": f"{case.setting.name}, T = {case.temperature:g}, {case.length} a round, {case.link_name}",
-        "step, pass, row": f"{costs.step_ms:.1f}, {costs.pace.pass_ms:.0f}, {costs.pace.row_ms:.1f}",
+        "step, pass, row": f"{costs.step_ms:.1f}, {costs.pass_time.pass_ms:.0f}, {costs.pass_time.row_ms:.1f}",
         "live": f"{checked.live:.1f}",
         "estimate": f"{checked.estimated:.1f}",
         "estimate ÷ live": f"{checked.ratio:.2f}",
@@ -72,7 +72,7 @@ def _check_row(checked: Checked) -> dict[str, str]:
     }
 
 
-def _hints_table(cells: Sequence[Cell]) -> Table:
+def _hints_table(cells: Sequence[Cell]) -> ReportTable:
     rows: dict[float, dict[str, str]] = {}
     for cell in cells:
         row = rows.setdefault(cell.link.up_kbit, {"uplink, kbit/s": f"{cell.link.up_kbit:g}"})
@@ -90,7 +90,7 @@ def _advice(cells: Sequence[Cell]) -> str:
     )
 
 
-def _settings_table(study: Study) -> Table:
+def _settings_table(study: Study) -> ReportTable:
     rows = []
     for setting in study.plan.settings:
         row = {"setting": setting.name}
@@ -105,7 +105,7 @@ def _mean(values: Grid) -> Estimate:
     return estimate([{"sum": row.sum(), "count": len(row)} for row in values], "sum", "count")
 
 
-def _theorem_1(study: Study) -> Table:
+def _theorem_1(study: Study) -> ReportTable:
     plan = study.plan
     rows = []
     for setting in (plan.family(K_SQS)[0], plan.family(C_SQS)[-1]):
@@ -126,7 +126,7 @@ def _theorem_1(study: Study) -> Table:
     return rows
 
 
-def _theorem_2(study: Study) -> Table:
+def _theorem_2(study: Study) -> ReportTable:
     plan = study.plan
     if not plan.eta:
         return []

@@ -14,7 +14,7 @@ _WIDTH = 4  # Rows in a step that runs ahead of a verdict.
 _SHARE_AHEAD = 0.5  # Of those steps, the share that deepens the branch which comes true. Fitted to `Simulation`.
 
 
-class Rounds:
+class ExpectedRounds:
     """Rounds of up to `length` tokens and `budget` bits. Like a live run, it counts from the first verdict.
 
     Tokens that are drafted past a rejection are off the text. They are charged the bits of the text's own positions.
@@ -34,13 +34,13 @@ class Rounds:
 
         at_least = np.pad((_windows(accepted, length) * sent).cumprod(axis=2), ((0, 0), (0, 0), (1, 1)))
         at_least[..., 0] = 1
-        exactly = at_least[..., :-1] - at_least[..., 1:]  # That so many drafted tokens stand.
+        exactly = at_least[..., :-1] - at_least[..., 1:]  # That so many drafted tokens are accepted.
         starts = np.zeros((prompts, positions + length + 1))
         starts[:, 0] = 1
         for start in range(positions):
             starts[:, start + 1 : start + length + 2] += starts[:, start, None] * exactly[:, start]
         starts[:, 0] = 0
-        self._starts = starts[:, :positions]  # The chance that a round other than the first starts here.
+        self._starts = starts[:, :positions]  # The probability that a round other than the first starts here.
 
         self.length = length
         self.decoded = positions - np.minimum(at_least[:, 0].sum(axis=1), positions)  # [prompts], as is the next.

@@ -31,8 +31,8 @@ _REFILLS = 4
 class Scores:
     """One setting on one recording."""
 
-    accepted: Grid  # Given that the text has x here, the chance that a drafted token stood: min(1, q̂(x)/p(x)).
-    rejection: Grid  # The chance of a rejection before x is known: TV(q̂, p).
+    accepted: Grid  # Given that the text has x here, P(a drafted token was accepted) = min(1, q̂(x)/p(x)).
+    rejection: Grid  # The probability of a rejection before x is known: TV(q̂, p).
     bits: Grid
     paper_bits: Grid
     dropped: Grid
@@ -108,21 +108,21 @@ def target_logits(ids: Ids, logprobs: Floats, draft_logits: Floats) -> Floats:
     """Unlisted tokens share the target's remaining mass in the draft's proportions, up to the last listed one's."""
     listed = np.exp(logprobs.astype(np.float64))
     remaining = max(0.0, 1 - float(listed.sum()))
-    chances: Floats = np.exp(np.maximum(draft_logits - draft_logits.max(), -40))
-    chances[ids] = 0
-    most = float(listed[-1])
-    full = np.zeros(len(chances), np.bool_)
+    shares: Floats = np.exp(np.maximum(draft_logits - draft_logits.max(), -40))
+    shares[ids] = 0
+    cap = float(listed[-1])
+    full = np.zeros(len(shares), np.bool_)
     for _ in range(_REFILLS):
-        chances *= max(0.0, remaining - most * np.count_nonzero(full)) / max(float(chances.sum()), 1e-30)
-        full |= chances > most
-        chances[full] = 0
-    chances[full] = most
+        shares *= max(0.0, remaining - cap * np.count_nonzero(full)) / max(float(shares.sum()), 1e-30)
+        full |= shares > cap
+        shares[full] = 0
+    shares[full] = cap
     with np.errstate(divide="ignore"):
-        logits: Floats = np.log(chances)
+        logits: Floats = np.log(shares)
     logits[ids] = logprobs
     return logits
 
 
 def _foreseen(rows: Shortlist, sampling: Sampling, keys: Sequence[int], tokens: Sequence[int]) -> list[bool]:
     guesses = guess(rows, sampling, keys)
-    return [token in list(chances)[:_FORESEEN] for token, chances in zip(tokens, guesses, strict=True)]
+    return [token in list(ranked)[:_FORESEEN] for token, ranked in zip(tokens, guesses, strict=True)]

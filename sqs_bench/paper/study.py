@@ -3,15 +3,16 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
+from itertools import product
 
 import numpy as np
 
 from sqs_bench.journal import Journal, Record
 from sqs_bench.links import Profile
 from sqs_bench.paper import hints
-from sqs_bench.paper.plan import OWN, Plan, Setting
+from sqs_bench.paper.plan import OWN, Setting, StudyPlan
 from sqs_bench.paper.recording import Recording, record
-from sqs_bench.paper.rounds import Rounds
+from sqs_bench.paper.rounds import ExpectedRounds
 from sqs_bench.paper.scoring import DraftView, Grid, Scores, score
 from sqs_bench.summary import Runs
 from sqs_core.model.decoder import Decoder
@@ -45,7 +46,7 @@ class Latency:
 class Study:
     def __init__(
         self,
-        plan: Plan,
+        plan: StudyPlan,
         recordings: Sequence[Recording],
         views: Mapping[float, DraftView],
         scores: Mapping[tuple[Setting, float], Scores],
@@ -67,10 +68,10 @@ class Study:
                 self._latencies[setting, temperature, coding, each] = min(options, key=lambda own: own.per_token)
         return self._latencies[setting, temperature, coding, link]
 
-    def rounds(self, setting: Setting, temperature: float, coding: str, length: int) -> Rounds:
+    def rounds(self, setting: Setting, temperature: float, coding: str, length: int) -> ExpectedRounds:
         scores = self.scores[setting, temperature]
         bits = scores.paper_bits if coding == PAPER_BITS else scores.bits
-        return Rounds(scores.accepted, bits, self.views[temperature].foreseen, length, self.plan.budget)
+        return ExpectedRounds(scores.accepted, bits, self.views[temperature].foreseen, length, self.plan.budget)
 
     def pooled(self, setting: Setting, temperatures: Iterable[float], coding: str, link: Profile) -> Latency:
         """Each prompt's answers at all those temperatures together."""
@@ -84,7 +85,7 @@ class Study:
         return min(plan.family(family), key=lambda each: self.pooled(each, plan.temperatures, coding, link).per_token)
 
 
-async def conduct(plan: Plan, journal: Journal) -> Study:
+async def conduct(plan: StudyPlan, journal: Journal) -> Study:
     """Whatever the journal holds is not worked out again, so new costs or links need neither model."""
     bundle = obtain(plan.pair.draft)
     recordings = await record(plan, bundle, journal)
@@ -119,13 +120,10 @@ async def _simulate_hints(study: Study, journal: Journal) -> None:
         timing = plan.costs.timing(link)
         return await hints.simulate(study.recordings[temperature], study.views[temperature], timing, HINTED_PROMPTS)
 
-    names = {
-        (
-            t,
-            link,
-        ): f"hints at T = {t:g}, {link.up_kbit:g} and {link.down_kbit:g} kbit/s, {link.rtt_ms:g} ms, {plan.costs}"
-        for t in plan.temperatures
-        for link in plan.sweep
-    }
+    def name_of(temperature: float, link: Profile) -> str:
+        rates = f"{link.up_kbit:g} and {link.down_kbit:g} kbit/s"
+        return f"hints at T = {temperature:g}, {rates}, {link.rtt_ms:g} ms, {plan.costs}"
+
+    names = {cell: name_of(*cell) for cell in product(plan.temperatures, plan.sweep)}
     await journal.complete([(name, partial(simulate, *cell)) for cell, name in names.items()])
     study.hints = {cell: journal[name]["runs"] for cell, name in names.items()}

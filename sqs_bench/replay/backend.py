@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from cloud_verifier.backends import Backend, Rows, identity
-from sqs_bench.replay.pace import Pace
-from sqs_bench.replay.trace import Answer, Trace
+from sqs_bench.replay.pass_time import PassTime
+from sqs_bench.replay.trace import RecordedAnswer, Trace
 from sqs_core.method.noise import mix, position_keys
 from sqs_core.method.sampling import Floats, Ids, Sampling
 from sqs_core.wire import messages as m
@@ -59,18 +59,20 @@ class ReplayBackend(Backend):
     """A row of prefill costs as much as a scored one."""
 
     chunk = 512
-    max_requests = 512  # Every connection fits in a pass, so requests never queue and rounds are never advised.
+    max_requests = 512  # Every connection fits in a pass, so requests never queue.
     max_rows = chunk + 2048
 
-    def __init__(self, trace: Trace, pace: Pace) -> None:
+    def __init__(self, trace: Trace, pass_time: PassTime) -> None:
         self.tokenizer_json = trace.tokenizer_json
         self.info = replace(
             trace.info,
-            runtime=f"replayed at {pace}",
+            runtime=f"replayed at {pass_time}",
             target=identity("replayed", trace.info.target),
+            protocol_versions=(m.VERSION,),  # A trace may name another.
+            sampling={},  # The recording used none of the checkpoint's settings.
         )
-        self._pass_s = pace.pass_ms / 1000
-        self._row_s = pace.row_ms / 1000
+        self._pass_s = pass_time.pass_ms / 1000
+        self._row_s = pass_time.row_ms / 1000
         self._sampling = Sampling(trace.temperature)
         self._answers = {answer.seed: answer for answer in (*trace.answers, trace.warm_up)}
         # A noise key names one position of one seed's text.
@@ -95,7 +97,7 @@ class ReplayBackend(Backend):
         if not stops and opening.max_length - opening.prompt_length > len(answer.tokens):
             raise _refusal(f"this answer was recorded for {len(answer.tokens)} tokens, so set max_tokens to no more")
 
-    def _find(self, opening: m.Open) -> Answer:
+    def _find(self, opening: m.Open) -> RecordedAnswer:
         prompt = list(opening.tokens[: opening.prompt_length])
         if (answer := self._answers.get(opening.seed)) and answer.prompt_tokens == prompt:
             return answer

@@ -1,20 +1,29 @@
 """Makes a trace by asking the real verifier through the real client, so that its text is theirs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, cast
 
-from cloud_verifier.backends import Backend, BackendOptions, Rows
+from cloud_verifier.backends import Backend, BackendOptions
 from cloud_verifier.backends.choice import load
 from cloud_verifier.serving.limits import Limits
 from cloud_verifier.serving.server import Verifier
 from edge_runtime import AsyncClient
-from sqs_bench.prompts import Prompt, any_schema
-from sqs_bench.replay.trace import TOP, WARM_UP, WARM_UP_SCHEMA, WARM_UP_SEED, WARM_UP_TOKENS, Answer, Trace, read_trace
+from sqs_bench.precision import with_int8_on_cpu
+from sqs_bench.prompts import Prompt, any_schema, full_sampling
+from sqs_bench.replay.trace import (
+    TOP,
+    WARM_UP,
+    WARM_UP_SCHEMA,
+    WARM_UP_SEED,
+    WARM_UP_TOKENS,
+    RecordedAnswer,
+    Trace,
+    read_trace,
+)
 from sqs_core.errors import InputError
-from sqs_core.method.verify import Draws
 from sqs_core.plumbing.terminal import note
 from sqs_core.plumbing.web.listening import listening
 from sqs_core.wire.messages import Open
@@ -23,12 +32,9 @@ _START_AGAIN = "name another file with -o, or pass --fresh"
 
 
 class _Tap:
-    """Stands in for a backend that streams one request at a time, and notes the likeliest tokens at each position."""
+    """Stands in for a backend, to see each prompt's tokens and grammar as the client sent them."""
 
     def __init__(self, backend: Backend) -> None:
-        self.prompt_tokens: list[int] = []
-        self.grammar = ""
-        self.tops: dict[int, tuple[list[int], list[float]]] = {}  # By position in the answer.
         self._backend = backend
 
     def __getattr__(self, name: str) -> Any:
@@ -36,23 +42,7 @@ class _Tap:
 
     def check(self, opening: Open) -> None:
         self._backend.check(opening)
-        self.grammar = opening.grammar
-
-    def start(self, batch: Sequence[Rows]) -> Callable[[], Sequence[Draws]]:
-        (rows,) = batch
-        rows.top = TOP if rows.scored else 0
-        finish = self._backend.start(batch)
-
-        def finish_and_note() -> Sequence[Draws]:
-            draws = finish()
-            if rows.scored:
-                ids, log_probabilities = draws[0].top(0)
-                self.prompt_tokens = list(rows.text[: rows.prompt_length])
-                rounded = [round(value, 4) for value in log_probabilities.tolist()]
-                self.tops[rows.root + 1 - rows.prompt_length] = ids.tolist(), rounded
-            return draws
-
-        return finish_and_note
+        self.opening = opening
 
 
 async def record(
@@ -61,7 +51,7 @@ async def record(
     """Each answer is on disk as soon as it ends. A trace that holds the first of the same prompts is continued."""
     earlier = None if fresh else _earlier(path, prompts, max_tokens, temperature)
     path.parent.mkdir(parents=True, exist_ok=True)
-    backend = load(target)
+    backend = load(with_int8_on_cpu(target))
     if earlier and earlier.info.target != backend.info.target:
         raise InputError(f"{path} is a recording of another target ({earlier.info.model}): {_START_AGAIN}")
     tap = _Tap(backend)
@@ -75,13 +65,14 @@ async def record(
             if await client.room(prompt.text, scheme="cloud", **prompt.options) < 1:
                 raise InputError(f"prompt {number} is too long for the context of {backend.info.model}")
 
-        async def answer(prompt: Prompt, seed: int, length: int) -> Answer:
-            options = {**prompt.options, "seed": seed, "max_tokens": length, "temperature": temperature}
-            tokens = (await client.generate(prompt.text, scheme="cloud", **options)).token_ids
-            tops = [tap.tops[position] for position in range(len(tokens))]
-            top_tokens = [top[0] for top in tops]
-            top_log_probabilities = [top[1] for top in tops]
-            return Answer(prompt, seed, tap.prompt_tokens, tokens, top_tokens, top_log_probabilities, tap.grammar)
+        async def answer(prompt: Prompt, seed: int, length: int) -> RecordedAnswer:
+            options = {**prompt.options, "seed": seed, "max_tokens": length, **full_sampling(temperature)}
+            result = await client.generate(prompt.text, scheme="cloud", logprobs=TOP, **options)
+            tops = [entry.top for entry in result.logprobs or ()]
+            ids = [[each.token_id for each in top] for top in tops]
+            logprobs = [[round(each.logprob, 4) for each in top] for top in tops]
+            sent = tap.opening
+            return RecordedAnswer(prompt, seed, list(sent.tokens), result.token_ids, ids, logprobs, sent.grammar)
 
         schema = WARM_UP_SCHEMA if any_schema(prompts) else None
         warm_up = await answer(replace(WARM_UP, json_schema=schema), WARM_UP_SEED, WARM_UP_TOKENS)

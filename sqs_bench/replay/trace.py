@@ -21,7 +21,7 @@ _START = b'{"sqs_trace": '
 
 
 @dataclass(frozen=True)
-class Answer:
+class RecordedAnswer:
     prompt: Prompt
     seed: int
     prompt_tokens: list[int]
@@ -31,7 +31,7 @@ class Answer:
     grammar: str = ""  # As the client sent it.
 
     @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Answer":
+    def from_json(cls, fields: dict[str, Any]) -> "RecordedAnswer":
         answer = cls(**{**fields, "prompt": Prompt(**fields["prompt"])})
         if not 0 < len(answer.tokens) == len(answer.top_tokens) == len(answer.top_log_probabilities):
             raise ValueError("an answer's lists differ in length")
@@ -47,8 +47,8 @@ class Trace:
     tokenizer_json: str
     temperature: float
     max_tokens: int
-    warm_up: Answer
-    answers: list[Answer] = field(default_factory=list)  # Answer i has seed i.
+    warm_up: RecordedAnswer
+    answers: list[RecordedAnswer] = field(default_factory=list)  # Answer i has seed i.
 
     def write(self, path: Path) -> None:
         header = {
@@ -60,7 +60,7 @@ class Trace:
             "tokenizer_json": self.tokenizer_json,
         }
         partial = path.with_name(f"{path.name}.partial")
-        partial.write_bytes(b"".join([f"{json.dumps(header)}\n".encode(), *map(Answer.line, self.answers)]))
+        partial.write_bytes(b"".join([f"{json.dumps(header)}\n".encode(), *map(RecordedAnswer.line, self.answers)]))
         partial.replace(path)
 
 
@@ -78,8 +78,8 @@ def read_trace(path: Path) -> Trace:
                 str(header["tokenizer_json"]),
                 float(header["temperature"]),
                 int(header["max_tokens"]),
-                Answer.from_json(header["warm_up"]),
-                list(map(Answer.from_json, answers)),
+                RecordedAnswer.from_json(header["warm_up"]),
+                list(map(RecordedAnswer.from_json, answers)),
             )
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{path} is damaged: record it again") from None

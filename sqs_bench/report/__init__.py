@@ -24,7 +24,7 @@ class Section:
 
 
 @dataclass(frozen=True)
-class Report:
+class BenchmarkReport:
     title: str
     facts: Mapping[str, str]
     sections: Sequence[Section]
@@ -44,6 +44,9 @@ class Report:
                 (folder / f"{name}.svg").write_bytes(plot)
             if section.table and not section.folded:
                 click.echo(printable(f"\n{section.title}\n\n{markdown(section.table)}"))
+        for role in ("draft", "target", "model"):
+            if role in facts:
+                note(f"The {role} was {facts[role]}")
         note(f"Wrote {folder / 'report.html'} and results.json")
         if self.advice:
             click.echo(printable(f"\n{self.advice}"))

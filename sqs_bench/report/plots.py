@@ -79,7 +79,9 @@ def tiles(panels: Sequence[Tiles], title: str, caption: str) -> bytes:
         return _svg(figure)
 
 
-def bars(title: str, y_label: str, series: Mapping[str, Mapping[str, Estimate]], level: float | None = None) -> bytes:
+def bars(
+    title: str, y_label: str, series: Mapping[str, Mapping[str, float | Estimate]], level: float | None = None
+) -> bytes:
     with matplotlib.rc_context(_STYLE):  # type: ignore[arg-type]
         figure = _figure(7.8, 3.3)
         axes = figure.add_subplot()

@@ -52,7 +52,7 @@ class KeyedBackend(Backend):
         return np.array([(key % VOCABULARY, 0) for rows in batch for key in rows.keys], np.float32).reshape(-1, 2)
 
 
-class Edge:
+class SimulatedEdge:
     """At each position it hints a first and a second choice, and goes on under the first.
 
     Each is right as often as it claims. With no `random`, the first always is.
@@ -74,10 +74,10 @@ class Edge:
         hints: list[m.Hint] = []
         while len(self._ahead) < self._depth and len(hints) < m.MAX_HINTS:
             right = position_key(self._seed, self._length + len(self._ahead)) % VOCABULARY
-            pick, luck = self._random.random(2) if self._random else (0.5, 0)
+            pick, uniform = self._random.random(2) if self._random else (0.5, 0)
             first = _CONFIDENCES[int(pick * len(_CONFIDENCES))]
             second = (m.CONFIDENCES - first) // 3
-            miss = luck * m.CONFIDENCES - (first + 0.5)
+            miss = uniform * m.CONFIDENCES - (first + 0.5)
             back = int(bool(self._ahead))
             self._ahead.append(right if miss < 0 else (right + 1) % VOCABULARY)
             hints.append(m.Hint(back, right if 0 <= miss < second + 0.5 else (right + 2) % VOCABULARY, second))
@@ -95,7 +95,7 @@ def serve(batcher: Batcher, backend: Backend, streams: int, passes: int, pass_s:
     edges = {}
     for number in range(streams):
         batcher.add(request := Request(opening(number, 1), backend.info))
-        edges[request] = Edge(request.opening, _DEPTH, random)
+        edges[request] = SimulatedEdge(request.opening, _DEPTH, random)
     now = 0.0
     for _ in range(passes):
         for request, edge in edges.items():

@@ -2,15 +2,18 @@
 
 import asyncio
 import json
+import re
 import signal
 from statistics import median
 
 import pytest
 from aiohttp import web
 
+from cloud_verifier.backends import BackendOptions
 from parts.running import process, refused, run, succeeded, until
 from sqs_bench.experiments import peers
 from sqs_bench.experiments.compare_report import advice
+from sqs_bench.precision import with_int8_on_cpu
 from sqs_bench.prompts import Prompt, read_prompts
 from sqs_bench.summary import Estimate, estimate
 from sqs_core.errors import InputError, LinkError
@@ -126,6 +129,29 @@ def test_step(pair, tmp_path):
     )
     assert theirs["ratio"][2] == pytest.approx(0.004 / ours["seconds"][2])
     refused(run("sqs-bench", "step", pair.int8.folder), "context of 512")
+
+
+@pytest.mark.parametrize(
+    ("flags", "precision"),
+    [
+        ({"device": "cpu"}, "int8"),
+        ({"device": "cpu", "backend": "onnx"}, "int8"),
+        ({"device": "cpu", "precision": "fp32"}, "fp32"),
+        ({"device": "cuda"}, None),
+        ({"backend": "torch"}, None),
+        ({"backend": "vllm"}, None),
+    ],
+)
+def test_a_checkpoint_is_measured_in_int8_only_on_a_cpu_and_by_default(pair, flags, precision):
+    assert with_int8_on_cpu(BackendOptions(str(pair.source), **flags)).precision == precision
+    assert with_int8_on_cpu(BackendOptions(str(pair.target.folder), device="cpu")).precision is None
+
+
+@pytest.mark.parametrize(("named", "precision"), [("", "int8"), ("--precision fp32", "fp32")])
+def test_a_live_benchmark_says_at_what_precision_it_served_a_checkpoint(pair, flags, named, precision):
+    live = "--target", pair.source, f"--verifier-flags=--device cpu {named}", "--links=direct", "--schemes=auto"
+    done = run("sqs-bench", "compare", "--quick", "--count=1", *live, *flags)
+    assert succeeded(done) and re.search(f"The target was .+ in {precision} ", done.err)
 
 
 def test_intervals_are_paired_by_prompt():

@@ -15,7 +15,7 @@ from sqs_bench.paper import figures as figures_module
 from sqs_bench.paper import recording
 from sqs_bench.paper.claims import verdict
 from sqs_bench.paper.recording import request
-from sqs_bench.paper.rounds import Rounds
+from sqs_bench.paper.rounds import ExpectedRounds
 from sqs_bench.paper.scoring import score_position, target_logits
 from sqs_bench.simulation.run import Simulation
 from sqs_bench.summary import Estimate
@@ -62,7 +62,7 @@ def test_the_expected_rounds_equal_an_enumeration(length, budget):
             seconds = 0.01 * steps + (61.5 + bits[start : start + count].sum() / 8) * 1e-3 + 0.15 + 0.02 * count
             expected += chance * np.array([end - start, 1, seconds]) * (start > 0)
             start = end
-    rounds = Rounds(accepted[None], bits[None], np.zeros((1, 7), bool), length, budget)
+    rounds = ExpectedRounds(accepted[None], bits[None], np.zeros((1, 7), bool), length, budget)
     assert [*rounds.decoded, *rounds.passes, *rounds.seconds(timing)] == pytest.approx(expected)
 
 
@@ -86,7 +86,7 @@ def test_the_estimate_agrees_with_the_real_edge_and_engine_on_a_virtual_clock(le
             )
             scores.append((*score_position(TopK(), options.resolution, q, p, token), token in np.argsort(-q)[:2]))
     accepted, _, bits, *_, foreseen = np.array(scores).T.reshape(-1, 8, 32)
-    rounds = Rounds(accepted, bits, foreseen, length, np.inf)
+    rounds = ExpectedRounds(accepted, bits, foreseen, length, np.inf)
     assert [rounds.seconds(timing).sum(), rounds.passes.sum()] == pytest.approx(simulated, rel=0.08)
 
 

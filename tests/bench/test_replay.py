@@ -16,7 +16,7 @@ from parts.running import Gated, emulated, process, refused, run, serving, succe
 from sqs_bench.commands.compare import compare
 from sqs_bench.prompts import Prompt
 from sqs_bench.replay.backend import ReplayBackend
-from sqs_bench.replay.pace import Pace
+from sqs_bench.replay.pass_time import PassTime
 from sqs_bench.replay.recording import record
 from sqs_bench.replay.trace import TOP, read_trace
 from sqs_bench.rig import measure
@@ -121,7 +121,7 @@ def test_replay_serves_what_was_recorded_and_refuses_the_rest(pair, path, trace)
 
 def test_a_replayed_answer_resumes_after_a_cut(noise):
     (answer,) = noise.answers
-    backend = Gated(ReplayBackend(noise, Pace(0, 0)))
+    backend = Gated(ReplayBackend(noise, PassTime(0, 0)))
     with serving(backend) as url, emulated(url) as link, Client("", link.url) as client:
 
         def cut_once(batch):
@@ -136,7 +136,7 @@ def test_a_replayed_answer_resumes_after_a_cut(noise):
 
 def test_cloud_runs_no_faster_than_the_stated_pace(noise):
     (answer,) = noise.answers
-    with serving(ReplayBackend(noise, Pace(4, 3)), kept_caches=0) as url, Client("", url) as client:
+    with serving(ReplayBackend(noise, PassTime(4, 3)), kept_caches=0) as url, Client("", url) as client:
         client.generate(noise.warm_up.prompt.text, **settings(noise.warm_up, scheme="cloud", max_tokens=1))
         started = time.perf_counter()
         result = client.generate(answer.prompt.text, **settings(answer, scheme="cloud", max_tokens=30))
@@ -146,7 +146,7 @@ def test_cloud_runs_no_faster_than_the_stated_pace(noise):
 
 def test_auto_gains_nothing_on_random_tokens(pair, noise):
     (answer,) = noise.answers
-    with serving(ReplayBackend(noise, Pace(4, 0))) as url, Client(pair.draft, url, threads=1) as client:
+    with serving(ReplayBackend(noise, PassTime(4, 0))) as url, Client(pair.draft, url, threads=1) as client:
         result = client.generate(answer.prompt.text, **settings(answer, scheme="auto"))
     # Blind luck hits with at most 32 of the vocabulary's few hundred tokens.
     luck = result.stats.verified / noise.info.vocabulary.size
@@ -165,7 +165,7 @@ def test_only_rows_that_the_pass_commits_reveal_anything(noise):
     inside = Rows(None, prompt, 0, prompt[:-1], chain(3), position_keys(answer.seed, len(prompt) - 3, 3), top=4)
 
     def seen(tokens):
-        backend = ReplayBackend(replace(noise, answers=[replace(answer, tokens=tokens)]), Pace(0, 0))
+        backend = ReplayBackend(replace(noise, answers=[replace(answer, tokens=tokens)]), PassTime(0, 0))
         pairs = zip((tree, inside), backend.run([tree, inside]), strict=True)
         return [(draws.token(row), draws.top(row)[0].tolist()) for rows, draws in pairs for row in range(rows.scored)]
 
@@ -223,7 +223,7 @@ def test_an_answer_to_a_schema_is_replayed_under_that_schema_and_no_other(pair, 
                     await client.generate(answer.prompt.text, **settings(answer, json_schema=other))
             return await measure(client, masked.prompt, **settings(masked, scheme="auto"))
 
-    with serving(ReplayBackend(trace, Pace(2, 0))) as url:
+    with serving(ReplayBackend(trace, PassTime(2, 0))) as url:
         replayed = asyncio.run(replay(url))
     assert replayed["token_ids"] == masked.tokens and "".join(replayed["text"].split()).startswith('{"city"')
     assert trace.warm_up.grammar

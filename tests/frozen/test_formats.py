@@ -16,7 +16,7 @@ from parts.running import serving
 from parts.shapes import assert_shaped
 from sqs_bench.prompts import read_all_prompts
 from sqs_bench.replay.backend import ReplayBackend
-from sqs_bench.replay.pace import Pace
+from sqs_bench.replay.pass_time import PassTime
 from sqs_bench.replay.trace import read_trace
 from sqs_core.method import noise
 from sqs_core.model.bundle import MANIFEST, Bundle
@@ -122,7 +122,7 @@ def test_a_trace_replays_for_its_file_of_prompts():
     prompts = read_all_prompts(HERE / "prompts.jsonl")
     trace = read_trace(HERE / "tiny.trace")
     assert [answer.prompt for answer in trace.answers] == prompts
-    with serving(ReplayBackend(trace, Pace(0.1, 0))) as url, Client(cloud=url) as client:
+    with serving(ReplayBackend(trace, PassTime(0.1, 0))) as url, Client(cloud=url) as client:
         for seed, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
             result = client.generate(prompt.text, seed=seed, temperature=0.7, max_tokens=6, **prompt.options)
             assert result.token_ids == answer["tokens"]
@@ -130,5 +130,7 @@ def test_a_trace_replays_for_its_file_of_prompts():
 
 def test_a_trace_is_written_with_the_same_keys(tmp_path):
     read_trace(HERE / "tiny.trace").write(tmp_path / "trace")
-    for now, then in zip(lines(tmp_path / "trace"), lines(HERE / "tiny.trace"), strict=True):
+    stored = lines(HERE / "tiny.trace")
+    del stored[0]["info"]["max_top_k"]  # Always 0, and optional to every reader.
+    for now, then in zip(lines(tmp_path / "trace"), stored, strict=True):
         assert_shaped(now, then)

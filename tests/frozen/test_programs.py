@@ -222,7 +222,8 @@ def test_the_verifiers_routes():
         )
         health, refusal = fetch(f"{child.url}/health"), fetch(f"{child.url}/v1/info")
     assert_shaped(json.loads(health.text), REPLIES["/health"])
-    assert_shaped(info := json.loads(info), {key: like for key, like in INFO.items() if key != "max_top_k"})
+    kept = {key: like for key, like in INFO.items() if key != "max_top_k"}
+    assert_shaped(info := json.loads(info), kept)
     assert 2 in info["protocol_versions"] and set(info["features"]) >= set(INFO["features"])
     assert info["tokenizer_sha256"] == INFO["tokenizer_sha256"]
     vocabulary = {key: value for key, value in INFO["vocabulary"].items() if key != "chat_template"}

@@ -1,4 +1,4 @@
-"""Links that break, and verifiers that stop."""
+"""Links that break, and verifiers that stop. A request takes the defaults, unless the fault needs another scheme."""
 
 import asyncio
 import gc
@@ -11,13 +11,13 @@ import ssl
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 
 import pytest
 import trustme
 
 from cloud_verifier.backends.onnx import OnnxBackend
 from edge_runtime import Client, InputError, LinkError, ModelError, ProtocolError
+from parts.faults import Openings, slow_cloud_process
 from parts.running import (
     Gated,
     background,
@@ -31,12 +31,13 @@ from parts.running import (
     serving,
     until,
 )
-from parts.verifiers import hold_to_protocol_1, record_routes, saying
+from parts.verifiers import record_routes, saying
 from sqs_bench.links import Profile
 from sqs_core.model.decoder import Decoder
 
-SCHEMES = ["qs", "k-sqs", "c-sqs", "coupled", "auto", "cloud"]
-LONG = {"seed": 7, "max_tokens": 450, "ignore_eos": True, "temperature": 1}
+OTHER_SCHEMES = ["qs", "k-sqs", "c-sqs", "coupled", "cloud"]
+LONG = {"max_tokens": 450, "ignore_eos": True}
+SEEDED = {"seed": 7, "temperature": 1, **LONG}
 
 
 @pytest.fixture(autouse=True)
@@ -44,36 +45,60 @@ def _own_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("SQS_CACHE", str(tmp_path / "cache"))
 
 
-# Each protocol gets rounds and hints.
-@pytest.mark.parametrize(
-    ("scheme", "protocol"), [("k-sqs", 1), ("coupled", 1), ("cloud", 1), ("qs", 2), ("c-sqs", 2), ("auto", 2)]
-)
-def test_100_cuts_and_stalls_change_no_seeded_text(pair, scheme, protocol, monkeypatch):
-    rng, faults, reconnects = random.Random(scheme), 0, 0
+@pytest.fixture
+def openings(monkeypatch):
+    return Openings(monkeypatch)
+
+
+def disturbed(client, link, backend, **options):
+    """Yield the results of requests, until 100 cuts and stalls have fallen on them."""
+    rng, faults, reconnects = random.Random(0), 0, 0
+
+    def disturb(batch):  # In mid-pass, so that each fault falls within a live request.
+        nonlocal faults
+        if faults < 100 and rng.random() < 0.25:
+            faults += 1
+            link.cut() if rng.random() < 0.6 else link.stall(rng.uniform(0.005, 0.05))
+
+    while faults < 100:
+        backend.fault = disturb
+        *pieces, last = client.stream("Hi", **options)
+        backend.fault = None
+        assert [piece.token_id for piece in pieces] == last.result.token_ids
+        assert "".join(piece.text for piece in [*pieces, last]) == last.result.text
+        reconnects += last.result.stats.reconnects
+        yield last.result
+    assert reconnects > 25
+
+
+@pytest.mark.parametrize("drafts", [False, True], ids=["no draft", "a draft"])
+def test_100_cuts_and_stalls_change_no_text(pair, drafts, openings, monkeypatch):
+    backend = Gated(OnnxBackend(pair.target, threads=1))
+    routes, sources = record_routes(monkeypatch), set()
+    with (
+        serving(backend) as url,
+        emulated(url, Profile(2, 1e6, 1e6)) as link,
+        Client(pair.draft if drafts else None, link.url, threads=1) as client,
+    ):
+        for result in disturbed(client, link, backend, **LONG):
+            expected = openings.undisturbed(client, result)
+            assert (result.token_ids, result.text) == (expected.token_ids, expected.text)
+            sources |= result.stats.accepted_from.keys()
+    assert sources - {"draft"}, "the verifier's own hints took no part"
+    assert routes.count("info") == routes.count("tokenizer") == 1
+
+
+@pytest.mark.parametrize("scheme", ["auto", *OTHER_SCHEMES])
+def test_100_cuts_and_stalls_change_no_seeded_text(pair, scheme):
     backend = Gated(OnnxBackend(pair.int8, threads=1))
     with (
         serving(backend) as url,
         emulated(url, Profile(2, 1e6, 1e6)) as link,
         Client(pair.draft, link.url, threads=1) as client,
     ):
-        if protocol == 1:
-            hold_to_protocol_1(monkeypatch, link.url)
-        routes = record_routes(monkeypatch)
-        expected = client.generate("Hi", scheme=scheme, **LONG)
-
-        def disturb(batch):  # In mid-pass, so that each fault falls within a live request.
-            nonlocal faults
-            if faults < 100 and rng.random() < 0.25:
-                faults += 1
-                link.cut() if rng.random() < 0.6 else link.stall(rng.uniform(0.005, 0.05))
-
-        backend.fault = disturb
-        while faults < 100:
-            pieces = list(client.stream("Hi", scheme=scheme, **LONG))
-            assert [piece.token_id for piece in pieces[:-1]] == expected.token_ids
-            assert "".join(piece.text for piece in pieces) == expected.text
-            reconnects += pieces[-1].result.stats.reconnects
-    assert reconnects > 25 and set(routes) == {"info", "tokenizer", f"socket {protocol}"}
+        expected = client.generate("Hi", scheme=scheme, **SEEDED)
+        for result in disturbed(client, link, backend, scheme=scheme, **SEEDED):
+            assert (result.token_ids, result.text) == (expected.token_ids, expected.text)
 
 
 def test_a_cut_during_a_slow_draft_step_loses_no_round(pair, cloud, monkeypatch):
@@ -85,7 +110,7 @@ def test_a_cut_during_a_slow_draft_step_loses_no_round(pair, cloud, monkeypatch)
             time.sleep(0.3)  # Longer than the wait before reconnecting.
         return run(*arguments, **options)
 
-    options = {**LONG, "scheme": "c-sqs", "max_tokens": 30, "draft_length": 1}
+    options = {**SEEDED, "scheme": "c-sqs", "max_tokens": 30, "draft_length": 1}
     with emulated(cloud) as link, Client(pair.draft, link.url) as client:
         expected = client.generate("Hi", **options).token_ids
         monkeypatch.setattr(Decoder, "run", cutting)
@@ -105,36 +130,33 @@ def test_closing_a_client_ends_its_open_streams_quietly(pair, slow, caplog):
             next(stream)
 
 
-def test_a_long_stall_is_noticed_and_resumed(pair, slow):
-    options = {**LONG, "max_tokens": 60, "scheme": "cloud"}
+def test_a_long_stall_is_noticed_and_resumed(pair, slow, openings):
     with serving(slow) as url, emulated(url) as link, Client(pair.draft, link.url, patience=3) as client:
-        expected, stalls = client.generate("Hi", **options), [2.5]
-        slow.passes.clear()
+        stalls = [2.5]
         slow.fault = lambda _: len(slow.passes) > 5 and stalls and link.stall(stalls.pop())
-        result = client.generate("Hi", **options)
-    assert result.token_ids == expected.token_ids and result.stats.reconnects > 0
+        result = client.generate("Hi", max_tokens=60, ignore_eos=True)
+        assert result.token_ids == openings.undisturbed(client, result).token_ids and result.stats.reconnects > 0
 
 
-def test_kill_9_and_a_restart_change_no_seeded_text_on_either_protocol(pair, monkeypatch):
-    with cloud_process(pair.int8.folder) as first, ExitStack() as stack:
-        with Client(pair.draft, first.url, threads=1) as direct:
-            expected = [direct.generate("Hi", scheme=scheme, **LONG).token_ids for scheme in SCHEMES]
-        links = [stack.enter_context(emulated(first.url, Profile(4, 1e6, 100))) for _ in range(2)]
-        hold_to_protocol_1(monkeypatch, links[0].url)
-        routes = record_routes(monkeypatch)
-        clients = [stack.enter_context(Client(pair.draft, link.url, threads=1, patience=120)) for link in links]
-        streams = [client.stream("Hi", scheme=scheme, **LONG) for client in clients for scheme in SCHEMES]
+def test_kill_9_and_a_restart_change_no_text(pair, cloud, openings):
+    seeded = [SEEDED | {"scheme": scheme, "max_tokens": 200} for scheme in OTHER_SCHEMES]
+    with (
+        slow_cloud_process(pair.target.folder) as first,
+        emulated(first.url, Profile(4, 1e6, 100)) as link,
+        Client(pair.draft, link.url, threads=1, patience=120) as client,
+    ):
+        streams = [*(client.stream("Hi", **options) for options in seeded), client.stream("Hello", **LONG)]
         with ThreadPoolExecutor(len(streams)) as pool:
             assert all(piece.token_id is not None for piece in pool.map(next, streams))
         first.kill()
         first.wait()
-        for link in links:
-            link.cut()  # The thin downlink still holds most of each stream, which is now lost.
-        with cloud_process(pair.int8.folder, "--port", port_of(first.url)):
+        link.cut()  # What the thin downlink still holds is lost.
+        with cloud_process(pair.target.folder, "--port", port_of(first.url)):
             results = [list(stream)[-1].result for stream in streams]
-    assert [result.token_ids for result in results] == expected * 2
+    with Client(pair.draft, cloud, threads=1) as calm:
+        expected = [*(calm.generate("Hi", **options) for options in seeded), openings.undisturbed(calm, results[-1])]
+    assert [result.token_ids for result in results] == [result.token_ids for result in expected]
     assert all(result.stats.reconnects for result in results)
-    assert min(routes.count("socket 1"), routes.count("socket 2")) >= 2 * len(SCHEMES)
 
 
 def test_another_target_refuses_to_resume(pair, slow):
@@ -155,22 +177,25 @@ def test_another_target_refuses_to_resume(pair, slow):
 def test_a_pass_that_outlasts_three_heartbeats_keeps_the_link(pair, slow):
     with serving(slow, heartbeat_s=1.6) as url, Client(pair.draft, url, patience=9.6) as client:
         slow.delay = 5
-        assert client.generate("Hi", scheme="cloud", max_tokens=1).stats.reconnects == 0
+        assert client.generate("Hi", max_tokens=1).stats.reconnects == 0
 
 
-def test_an_edge_that_vanishes_frees_its_cache(pair, slow):
+@pytest.mark.parametrize("scheme", [None, "c-sqs"])
+def test_an_edge_that_vanishes_frees_its_cache(pair, slow, scheme):
+    slow.delay = 0.05
     with serving(slow, heartbeat_s=0.3) as url, emulated(url) as link, Client(pair.draft, link.url) as client:
-        next(stream := client.stream("Hi", scheme="c-sqs", **LONG))
+        next(stream := client.stream("Hi", scheme=scheme, **LONG))
         link.stall(600)
         until(lambda: metric(url, "sqs_active_requests") == 0)
         assert metric(url, "sqs_cache_bytes") == metric(url, "sqs_cache_kept_bytes") == 0
         stream.close()
 
 
-def test_sigterm_drains(pair):
-    with cloud_process(pair.target.folder) as server, emulated(server.url, Profile(10, 1e6, 1e6)) as link:
+@pytest.mark.parametrize("scheme", [None, "c-sqs"])
+def test_sigterm_drains(pair, scheme):
+    with slow_cloud_process(pair.target.folder) as server, emulated(server.url, Profile(10, 1e6, 1e6)) as link:
         with Client(pair.draft, link.url) as client:
-            next(stream := client.stream("Hi", scheme="c-sqs", draft_length=1, **{**LONG, "max_tokens": 200}))
+            next(stream := client.stream("Hi", scheme=scheme, max_tokens=200, ignore_eos=True))
             server.send_signal(signal.SIGTERM)
             until(lambda: fetch(f"{server.url}/health").status == 503)
             stats = list(stream)[-1].result.stats
@@ -222,7 +247,7 @@ def test_text_held_back_for_a_stop_string_survives_a_failure(pair):
                 raise ModelError("broken")
 
         backend.fault = fault
-        for piece in client.stream([1], scheme="cloud", temperature=0, stop=["xyz", "yzx"]):
+        for piece in client.stream([1], stop=["xyz", "yzx"]):
             pieces.append(piece.text)
     assert pieces[:2] == ["", ""] and len(pieces[2]) == 2
 

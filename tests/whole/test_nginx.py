@@ -12,7 +12,8 @@ import pytest
 import trustme
 
 from edge_runtime import Client, LinkError
-from parts.running import ROOT, cloud_process, fetch, metric, port_of, serving, until
+from parts.faults import Openings, slow_cloud_process
+from parts.running import ROOT, fetch, metric, port_of, serving, until
 
 NGINX = shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin")
 KEY = {"Authorization": "Bearer key"}
@@ -51,7 +52,8 @@ def test_it_carries_requests_keeps_metrics_private_and_needs_a_key(pair, slow, c
     with serving(slow, keys=["key"]) as verifier, nginx(tmp_path, [verifier]) as (url, ca):
         for prefix in ("", "/a/b", "/a/b/"):
             with Client(pair.draft, url + prefix, api_key="key", ca_file=ca) as client:
-                assert client.generate("Hi", scheme="c-sqs", max_tokens=9, ignore_eos=True).stats.tokens == 9
+                for scheme in (None, "c-sqs"):
+                    assert client.generate("Hi", scheme=scheme, max_tokens=9, ignore_eos=True).stats.tokens == 9
         trusting = ssl.create_default_context(cafile=ca)
         assert fetch(f"{url}/metrics", headers=KEY, context=trusting).status == 404
         assert fetch(f"{url}/v1/info", context=trusting).status == 401
@@ -60,34 +62,34 @@ def test_it_carries_requests_keeps_metrics_private_and_needs_a_key(pair, slow, c
         client.generate("Hi")
 
 
-def test_killing_and_restarting_replicas_loses_no_request(pair, tmp_path):
-    schemes, options = (
-        ["qs", "k-sqs", "c-sqs", "coupled", "auto", "cloud"],
-        {"seed": 1, "max_tokens": 480, "ignore_eos": True},
-    )
+def test_killing_and_restarting_replicas_loses_no_request(pair, client, tmp_path, monkeypatch):
+    openings = Openings(monkeypatch)
+    length = {"max_tokens": 150, "ignore_eos": True}
+    seeded = [{"scheme": scheme, "seed": 1, **length} for scheme in ("qs", "k-sqs", "c-sqs", "coupled", "cloud")]
+    expected = [client.generate("Hi", **options).token_ids for options in seeded]
     with ExitStack() as stack:
 
         def start(port=0):
-            return stack.enter_context(
-                cloud_process(pair.int8.folder, "--api-key=key", "--drain-timeout=0.01", "--port", port)
-            )
+            flags = "--api-key=key", "--drain-timeout=0.01", "--port", port
+            return stack.enter_context(slow_cloud_process(pair.target.folder, *flags))
 
         replicas = [start() for _ in range(3)]
         url, ca = stack.enter_context(nginx(tmp_path, [replica.url for replica in replicas]))
         connect = partial(Client, pair.draft, url, api_key="key", ca_file=ca, threads=1)
-        with connect() as client:
-            expected = [client.generate("Hi", scheme=scheme, **options).token_ids for scheme in schemes]
         for index, ending in ((0, signal.SIGKILL), (0, signal.SIGTERM), (1, signal.SIGTERM), (2, signal.SIGTERM)):
             reconnects = 0
-            while not reconnects:  # Until the signal falls on a replica that has work.
-                with connect() as client:  # An old one would keep its sockets, and never try a restarted replica.
-                    streams = [client.stream("Hi", scheme=scheme, **options) for scheme in schemes]
+            while not reconnects:  # Until the signal falls on a request that has the defaults.
+                with connect() as edge:  # An old one would keep its sockets, and never try a restarted replica.
+                    streams = [edge.stream("Hi", **options) for options in seeded]
+                    streams += [edge.stream("Hello" * count, **length) for count in (1, 2, 3)]
                     assert all(next(stream).token_id is not None for stream in streams)
                     if busy := metric(replicas[index].url, "sqs_active_requests", KEY):
                         replicas[index].send_signal(ending)
                     results = [list(stream)[-1].result for stream in streams]
-                assert [result.token_ids for result in results] == expected
+                on_defaults = results[len(seeded) :]
+                undisturbed = [openings.undisturbed(client, result).token_ids for result in on_defaults]
+                assert [result.token_ids for result in results] == expected + undisturbed
                 if busy:
                     replicas[index].wait()
                     replicas[index] = start(port_of(replicas[index].url))
-                reconnects = sum(result.stats.reconnects for result in results)
+                reconnects = sum(result.stats.reconnects for result in on_defaults)

@@ -7,7 +7,7 @@ ROWS_IN_A_PASS = 200  # By default, this many rows cost as much as the pass itse
 
 
 @dataclass(frozen=True)
-class Pace:
+class PassTime:
     """A pass of n rows lasts `pass_ms` + `row_ms`·n."""
 
     pass_ms: float
