@@ -62,7 +62,7 @@ def _option(*names: str, **settings: Any) -> Callable[[F], F]:
     type=click.IntRange(min=0),
     default=Limits.hint_memory_bytes >> 20,
     metavar="N",
-    help="The cap on what hints learn from earlier requests, in MiB, shared equally among keys. 0 keeps nothing.",
+    help="The cap on what hints learn from earlier requests, in MiB. Each key has an equal claim. 0 keeps nothing.",
 )
 @_option("--api-key", "keys", multiple=True, envvar="SQS_API_KEY", metavar="KEY", help="Repeatable. [env: SQS_API_KEY]")
 @_option("--api-key-file", type=_FILE, help="Keys, one a line. SIGHUP reads it again.")

@@ -1,7 +1,7 @@
 """KV caches under one memory budget. Every cache can be rebuilt from its tokens, so any may be evicted."""
 
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ class Scope(NamedTuple):
     """Timing would show one caller what another had asked, so nothing that is remembered crosses scopes."""
 
     key: int
-    within_key: int = 0
+    within_key: int = 0  # As the request names it. A socket's own scope is below 0.
 
 
 @dataclass(eq=False)
@@ -41,16 +41,14 @@ class _Displaced(NamedTuple):
 
 
 class Caches:
-    """The caches of one rank. `release` hands one back to the backend."""
+    """The caches of one rank."""
 
-    def __init__(
-        self, backend: Backend, budget: int, max_parked: int, release: Callable[[Any], object], rank: int = 0
-    ) -> None:
+    def __init__(self, backend: Backend, budget: int, max_parked: int, rank: int = 0) -> None:
         self.budget = budget
         self.used = 0
         self._backend = backend
         self._max_parked = max_parked
-        self._release = release
+        self._released: list[Any] = []
         self._rank = rank
         self._parked: list[Lease] = []  # Of requests that have ended, oldest first.
         self._displaced = deque[_Displaced](maxlen=max_parked)
@@ -114,7 +112,18 @@ class Caches:
 
     def drop(self, lease: Lease) -> None:
         self.used -= lease.size
-        self._release(lease.cache)
+        self._released.append(lease.cache)
+
+    def take_released(self) -> list[Any]:
+        """The caches that have been dropped since the last call, for a worker thread to hand back to the backend."""
+        released, self._released = self._released, []
+        return released
+
+    def forget(self, scope: Scope) -> None:
+        for lease in [lease for lease in self._parked if lease.scope == scope]:
+            self._parked.remove(lease)
+            self.drop(lease)
+        self._displaced = deque((chat for chat in self._displaced if chat.scope != scope), self._max_parked)
 
     def drop_parked(self) -> None:
         while self._parked:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cloud_verifier.engine.hints.ranking import Children, Offer
+from cloud_verifier.engine.hints.ranking import Children, HintTree
 from sqs_core.errors import InputError
 from sqs_core.method.grammar import Grammars, Mask, Matcher, only_token
 from sqs_core.model.vocabulary import Vocabulary
@@ -21,13 +21,13 @@ class MaskJob(NamedTuple):
     grammar: str
     answer: Sequence[int]  # All that is committed after the prompt.
     round: Sequence[int] = ()  # The proposed tokens. A stream has the next three instead.
-    hints: Sequence[tuple[int, int, float]] = ()  # Parent, token and chance. The text is node 0.
-    limit: int = 0  # On the hints that come back.
+    hints: Sequence[tuple[int, int, float]] = ()  # Parent, token and probability. The text is node 0.
+    max_hints: int = 0  # That may come back.
     adds_forced: bool = False
 
 
 class Branch(NamedTuple):
-    chance: float  # Given its parent.
+    probability: float  # Given its parent.
     node: int
     forced: bool = False
 
@@ -39,8 +39,8 @@ class MaskedTree:
     masks: Mask  # [nodes, vocabulary / 32]
     branches: list[dict[int, Branch]]  # For each node, by token.
 
-    def offer(self, limit: int, branching: bool) -> Offer:
-        return Offer(0, lambda node, token: self.branches[node][token].node, self._children, limit, branching)
+    def hints(self, max_hints: int, branching: bool) -> HintTree:
+        return HintTree(0, lambda node, token: self.branches[node][token].node, self._children, max_hints, branching)
 
     def masks_of(self, hints: Sequence[int], parents: Sequence[int]) -> Mask:
         """For the text's own row, and then for each hint under the row that is its parent."""
@@ -58,8 +58,8 @@ class MaskedTree:
             node = branch.node
         return forced
 
-    def _children(self, node: int, least: float, branching: bool) -> Children:
-        children = [(branch.chance, token) for token, branch in self.branches[node].items()]
+    def _children(self, node: int, min_probability: float, branching: bool) -> Children:
+        children = [(branch.probability, token) for token, branch in self.branches[node].items()]
         return children if branching or not children else [max(children)]
 
 
@@ -85,24 +85,26 @@ class Masker:
     def _tree(self, matcher: Matcher, job: MaskJob) -> MaskedTree:
         """The likeliest allowed hints. A forced token is certain, and keeps the hints that hung under it."""
         offered: dict[int, dict[int, Branch]] = {}
-        chances = [1.0]
-        for node, (parent, token, chance) in enumerate(job.hints, 1):
-            offered.setdefault(parent, {})[token] = Branch(chance / chances[parent], node)
-            chances.append(chance)
+        probabilities = [1.0]
+        for node, (parent, token, probability) in enumerate(job.hints, 1):
+            offered.setdefault(parent, {})[token] = Branch(probability / probabilities[parent], node)
+            probabilities.append(probability)
         masks = [matcher.mask()]
         branches: list[dict[int, Branch]] = [{}]
-        frontier: list[tuple[float, tuple[int, ...], int, Branch]] = []  # Minus the chance, path, parent, as offered.
+        frontier: list[
+            tuple[float, tuple[int, ...], int, Branch]
+        ] = []  # Minus the probability, path, parent, as offered.
 
-        def expand(chance: float, path: tuple[int, ...], hint: int, mask: Mask | None) -> None:
+        def expand(probability: float, path: tuple[int, ...], hint: int, mask: Mask | None) -> None:
             children = offered.get(hint, {})
             if job.adds_forced and mask is not None and (token := only_token(mask)) is not None:
                 children = {token: Branch(1.0, children[token].node if token in children else -1, forced=True)}
             for token, branch in children.items():
                 if token not in self._ends:  # No row is needed after one.
-                    heappush(frontier, (-chance * branch.chance, (*path, token), len(masks) - 1, branch))
+                    heappush(frontier, (-probability * branch.probability, (*path, token), len(masks) - 1, branch))
 
         expand(1.0, (), 0, masks[0])
-        while frontier and len(masks) <= job.limit:
+        while frontier and len(masks) <= job.max_hints:
             negated, path, parent, branch = heappop(frontier)
             with suppress(InputError):  # A text that the answer may never reach must not fail the request.
                 if (mask := matcher.mask(path)) is not None:

@@ -8,14 +8,13 @@ from aiohttp import WSCloseCode, WSMsgType, web
 
 from cloud_verifier.serving.conversation import Conversation
 from cloud_verifier.serving.limits import Limits
-from cloud_verifier.serving.scheduler import failure_message
 from cloud_verifier.serving.throttle import Throttle
 from sqs_core.wire import messages as m
 from sqs_core.wire.codec import Codec
 from sqs_core.wire.errors import Code, ProtocolError, malformed
 
 
-class Socket(web.WebSocketResponse):
+class EdgeSocket(web.WebSocketResponse):
     """aiohttp drops an oversized frame by closing at once. This sends the protocol's error first."""
 
     def __init__(self, limits: Limits) -> None:
@@ -31,11 +30,11 @@ class Socket(web.WebSocketResponse):
         if code == WSCloseCode.MESSAGE_TOO_BIG and not self.closed:
             error = ProtocolError(Code.TOO_LARGE, f"a frame is over {m.MAX_FRAME} bytes")
             with suppress(ConnectionError):
-                await self.send_bytes(Codec(2).encode(failure_message(error)))
+                await self.send_bytes(Codec(2).encode(m.Failure.of(error)))
         return await super().close(code=code, message=message, drain=False)
 
 
-async def serve_socket(conversation: Conversation, socket: Socket, throttle: Throttle) -> None:
+async def serve_socket(conversation: Conversation, socket: EdgeSocket, throttle: Throttle) -> None:
     """Return when either end closes the socket. This is cancelled if the connection breaks."""
     # aiohttp answers pings only while something reads, so reading never waits for a pass or for the writer.
     tasks = [
@@ -55,7 +54,7 @@ async def serve_socket(conversation: Conversation, socket: Socket, throttle: Thr
     await socket.close()
 
 
-async def _read(conversation: Conversation, socket: Socket, throttle: Throttle) -> None:
+async def _read(conversation: Conversation, socket: EdgeSocket, throttle: Throttle) -> None:
     while (message := await socket.receive()).type in (WSMsgType.BINARY, WSMsgType.TEXT):
         now = time.monotonic()
         async with throttle.metered(conversation.owner):
@@ -66,7 +65,7 @@ async def _read(conversation: Conversation, socket: Socket, throttle: Throttle) 
         await asyncio.sleep(0)  # A flood of buffered frames must not hold the loop.
 
 
-async def _write(conversation: Conversation, socket: Socket) -> None:
+async def _write(conversation: Conversation, socket: EdgeSocket) -> None:
     loop = asyncio.get_running_loop()
     while True:
         conversation.changed.clear()

@@ -5,14 +5,16 @@ import logging
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import count
 from typing import get_args
 
+from cloud_verifier.engine.caches import Scope
 from cloud_verifier.engine.request import Request, read_open
 from cloud_verifier.serving.limits import Limits
 from cloud_verifier.serving.metrics import Metrics
-from cloud_verifier.serving.scheduler import Scheduler, failure_message
+from cloud_verifier.serving.scheduler import Scheduler
 from sqs_core.wire import messages as m
-from sqs_core.wire.codec import Codec, type_of
+from sqs_core.wire.codec import Codec, request_id_of, type_of
 from sqs_core.wire.errors import Code, ProtocolError, malformed
 from sqs_core.wire.info import Info
 
@@ -20,6 +22,7 @@ _log = logging.getLogger(__name__)
 
 _MAX_UNANSWERED = 8  # Opens. They pile up only while the edge sends and does not read.
 _UPLINK = get_args(m.Uplink)
+_socket_scopes = count(-1, -1)
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,7 @@ class _Answer:
     """The replies to one `Open`, until the last of them has been sent."""
 
     started: float
+    request_id: int | None = None
     request: Request | None = None  # None if it was refused.
     unsent: deque[m.Downlink] = field(default_factory=deque)
     admitted_at: float | None = None  # Reset to None once the first token is sent.
@@ -57,6 +61,7 @@ class Conversation:
         self._scheduler = shared.scheduler
         self._metrics = shared.metrics
         self._may_open = may_open
+        self._own_scope: Scope | None = None  # Made for the first request that names none.
         self._codec = Codec(shared.info.vocabulary.size)
         self._answers = deque[_Answer]()
         self._closing = False
@@ -101,11 +106,11 @@ class Conversation:
     def fail(self, error: ProtocolError, now: float) -> None:
         """End the newest request with `error`. If that has ended, only a malformed frame is still reported."""
         if request := self._live:
-            self._scheduler.fail(request, error)
+            self._scheduler.end(request, error)
         elif self._answers and not self._answers[-1].request and not self._answers[-1].unsent:
-            self._answers[-1].unsent.append(failure_message(error))
+            self._answers[-1].unsent.append(m.Failure.of(error))
         elif error.code == Code.MALFORMED and not self._ignores_frames:
-            self._answers.append(_Answer(now, unsent=deque([failure_message(error)])))
+            self._answers.append(_Answer(now, unsent=deque([m.Failure.of(error)])))
         if error.code == Code.MALFORMED:
             self._ignores_frames = True
             self.close_when_idle()
@@ -120,7 +125,7 @@ class Conversation:
         self.active_at = now
         if isinstance(message, m.Failure):
             self._closing |= message.code == Code.UNAVAILABLE  # A new socket may reach a replica that works.
-            self._record(self._answers.popleft(), Code(message.code).name.lower(), now)
+            self._record(self._answers.popleft(), Code(message.code).name.lower(), now, message.reason)
         elif not isinstance(message, m.Ready):
             if answer.admitted_at is not None:
                 self._metrics.first_token_seconds.observe(now - answer.admitted_at)
@@ -149,12 +154,14 @@ class Conversation:
             self._scheduler.end(request, park=park)
         while self._answers:
             self._record(self._answers.popleft(), "disconnected", now)
+        if self._own_scope:
+            self._scheduler.forget(self._own_scope)
         self.close_when_idle()
 
     @property
     def _live(self) -> Request | None:
         request = self._answers[-1].request if self._answers else None
-        return request if request and self._scheduler.is_active(request) else None
+        return request if request and request.active else None
 
     def _open(self, frame: bytes, now: float) -> None:
         self.used = True
@@ -163,10 +170,14 @@ class Conversation:
             raise ConnectionError("the edge does not read its answers")
         if self._live:
             self.fail(ProtocolError(Code.OUT_OF_ORDER, "another Open came, with no Cancel before it"), now)
-        self._answers.append(answer := _Answer(now))
+        self._answers.append(answer := _Answer(now, request_id_of(frame)))
         self._may_open()
         opening = read_open(frame, self._info)
-        answer.request = self._scheduler.admit(opening, self._info, self.owner, self.changed)
+        if opening.scope:
+            scope = Scope(self.owner, opening.scope)
+        else:
+            scope = self._own_scope = self._own_scope or Scope(self.owner, next(_socket_scopes))
+        answer.request = self._scheduler.admit(opening, scope, self.changed)
         answer.unsent = answer.request.unsent
         answer.admitted_at = now
 
@@ -176,13 +187,17 @@ class Conversation:
         if answer.hints_paid_until > now + 1:
             raise ProtocolError(Code.TOO_FAST, f"more than {rate} frames of hints a second", retry_after=1)
 
-    def _record(self, answer: _Answer, outcome: str, now: float) -> None:
+    def _record(self, answer: _Answer, outcome: str, now: float, cause: str = "") -> None:
         seconds = now - answer.started
         self._metrics.requests.labels(outcome).inc()
         self._metrics.request_seconds.observe(seconds)
         fields: dict[str, object] = {"outcome": outcome, "key": self.owner, "seconds": round(seconds, 3)}
+        if answer.request_id is not None:
+            fields["request"] = f"{answer.request_id:032x}"
         if request := answer.request:
             opening = request.opening
-            fields |= {"request": f"{opening.request_id:032x}", "mode": request.mode.name.lower()}
-            fields |= {"prompt_tokens": opening.prompt_length, "tokens": len(request.tokens) - len(opening.tokens)}
+            fields |= {"mode": request.strategy.mode.name.lower(), "prompt_tokens": opening.prompt_length}
+            fields["tokens"] = len(request.tokens) - len(opening.tokens)
+        if cause:  # The rest of an error in a grammar quotes the user's schema.
+            fields["cause"] = cause.partition(":")[0] if request and request.opening.grammar else cause
         _log.info("request", extra={"fields": fields})

@@ -1,4 +1,7 @@
-"""Does `MaskJob`s in child processes, because a grammar can take any time or overflow llguidance's stack."""
+"""Does `MaskJob`s in child processes, because a grammar can take any time or overflow llguidance's stack.
+
+No library's pool will do: none sends a request's jobs to the process that has already compiled its grammar.
+"""
 
 import logging
 import os

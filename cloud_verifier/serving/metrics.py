@@ -5,26 +5,26 @@ from collections.abc import Callable, Iterator, Sequence
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Metric, ProcessCollector
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 
-from cloud_verifier.engine.batcher import Batcher
+from cloud_verifier.engine.engine import Engine
 from sqs_core.wire.messages import Source
 
 _SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
-_Readings = dict[str, tuple[str, Callable[[Batcher], int]]]
+_Readings = dict[str, tuple[str, Callable[[Engine], int]]]
 _COUNTERS: _Readings = {
-    "sqs_passes": ("Forward passes.", lambda b: b.totals.passes),
-    "sqs_rows": ("Rows run, prefill included.", lambda b: b.totals.rows),
-    "sqs_tokens": ("Tokens committed.", lambda b: b.totals.tokens),
-    "sqs_verified_tokens": ("Drafted tokens and hints run.", lambda b: b.totals.guessed),
-    "sqs_accepted_tokens": ("Drafted tokens and hints that stood.", lambda b: b.totals.accepted),
-    "sqs_cache_evictions": ("Caches taken from requests under way.", lambda b: b.totals.evictions),
+    "sqs_passes": ("Forward passes.", lambda e: e.totals.passes),
+    "sqs_rows": ("Rows run, prefill included.", lambda e: e.totals.rows),
+    "sqs_tokens": ("Tokens committed.", lambda e: e.totals.tokens),
+    "sqs_verified_tokens": ("Drafted tokens and hints run.", lambda e: e.totals.guessed),
+    "sqs_accepted_tokens": ("Drafted tokens and hints accepted.", lambda e: e.totals.accepted),
+    "sqs_cache_evictions": ("Caches taken from requests under way.", lambda e: e.totals.evictions),
 }
 _GAUGES: _Readings = {
-    "sqs_active_requests": ("Requests under way.", lambda b: len(b.requests)),
-    "sqs_queued_requests": ("Requests that want a pass.", lambda b: sum(request.ready for request in b.requests)),
-    "sqs_cache_bytes": ("KV memory of requests under way.", lambda b: b.caches.used - b.caches.parked_bytes),
-    "sqs_cache_kept_bytes": ("KV memory kept for chats' next turns.", lambda b: b.caches.parked_bytes),
-    "sqs_cache_budget_bytes": ("The cap on KV memory.", lambda b: b.caches.budget),
+    "sqs_active_requests": ("Requests under way.", lambda e: len(e.requests)),
+    "sqs_queued_requests": ("Requests that want a pass.", lambda e: sum(request.ready for request in e.requests)),
+    "sqs_cache_bytes": ("KV memory of requests under way.", lambda e: e.caches.used - e.caches.parked_bytes),
+    "sqs_cache_kept_bytes": ("KV memory kept for chats' next turns.", lambda e: e.caches.parked_bytes),
+    "sqs_cache_budget_bytes": ("The cap on KV memory.", lambda e: e.caches.budget),
 }
 
 
@@ -41,20 +41,20 @@ class Metrics:
         self.request_seconds = self._histogram("sqs_request_seconds", "From the start of a request to its end.")
         self.pass_seconds = self._histogram("sqs_pass_seconds", "The length of a pass.")
         self.idle_sockets = Gauge("sqs_idle_sockets", "Sockets kept open between requests.", registry=registry)
-        self._batchers: Sequence[Batcher] = ()
+        self._engines: Sequence[Engine] = ()
         registry.register(self)
 
-    def watch(self, batchers: Sequence[Batcher]) -> None:
-        self._batchers = batchers
+    def watch(self, engines: Sequence[Engine]) -> None:
+        self._engines = engines
 
     def collect(self) -> Iterator[Metric]:
         """The engine keeps its own counts, which are summed over the ranks when they are asked for."""
         for family, readings in ((CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES)):
             for name, (meaning, read) in readings.items():
-                yield family(name, meaning, sum(map(read, self._batchers)))
-        earned = CounterMetricFamily("sqs_accepted_hints", "Hints that stood, by source.", labels=["source"])
+                yield family(name, meaning, sum(map(read, self._engines)))
+        earned = CounterMetricFamily("sqs_accepted_hints", "Hints accepted, by source.", labels=["source"])
         for source in Source:
-            earned.add_metric([source.name.lower()], sum(batcher.totals.earned[source] for batcher in self._batchers))
+            earned.add_metric([source.name.lower()], sum(engine.totals.earned[source] for engine in self._engines))
         yield earned
 
     def _histogram(self, name: str, meaning: str) -> Histogram:

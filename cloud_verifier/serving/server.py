@@ -3,9 +3,11 @@
 import asyncio
 import json
 import logging
+import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 
@@ -14,11 +16,18 @@ from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from cloud_verifier.backends import Backend
+from cloud_verifier.engine.caches import Caches, Scope
+from cloud_verifier.engine.costs import PassCosts
+from cloud_verifier.engine.engine import Engine
+from cloud_verifier.engine.hints.memory import HintMemory
+from cloud_verifier.engine.hints.source import HintSource
+from cloud_verifier.engine.hints.sources import VERIFIER_SOURCES
 from cloud_verifier.serving.admission import Admission
 from cloud_verifier.serving.calibration import calibrate
-from cloud_verifier.serving.connection import Socket, serve_socket
+from cloud_verifier.serving.connection import EdgeSocket, serve_socket
 from cloud_verifier.serving.conversation import Conversation, Shared
 from cloud_verifier.serving.limits import Limits
+from cloud_verifier.serving.mask_pool import MaskPool
 from cloud_verifier.serving.metrics import Metrics
 from cloud_verifier.serving.scheduler import Scheduler
 from cloud_verifier.serving.throttle import Throttle
@@ -32,6 +41,7 @@ from sqs_core.wire.info import Info
 
 _log = logging.getLogger(__name__)
 
+_MAX_BODY = 1024  # Bytes.
 _WIRE_LIMITS = {
     "frame_bytes": m.MAX_FRAME,
     "grammar_bytes": m.MAX_GRAMMAR,
@@ -62,14 +72,17 @@ class Verifier:
         self._draining = False
         self._admission = Admission(limits)
         self._metrics.idle_sockets.set_function(lambda: self._admission.idle_sockets)
-        self.app = web.Application(middlewares=[self._handle_refusals])
+        self.app = web.Application(middlewares=[self._handle_refusals], client_max_size=_MAX_BODY)
         self.app.router.add_get("/health", self._health)
         self.app.router.add_get("/metrics", self._get_metrics)
         self.app.router.add_get("/v1/info", self._info)
         self.app.router.add_get("/v1/tokenizer", self._tokenizer)
         self.app.router.add_get("/v1/generate", self._generate)
+        self.app.router.add_post("/v1/forget", self._forget)
 
-    async def load(self, make_backend: Callable[[], Backend]) -> Info:
+    async def load(
+        self, make_backend: Callable[[], Backend], sources: Sequence[type[HintSource]] = VERIFIER_SOURCES
+    ) -> Info:
         loop = asyncio.get_running_loop()
         backend = await loop.run_in_executor(self._worker, make_backend)
         if backend.info.vocabulary.size > m.MAX_VOCABULARY:
@@ -80,11 +93,16 @@ class Verifier:
         if (in_flight := backend.ranks * backend.stages) > 1:
             self._worker = ThreadPoolExecutor(in_flight, "model")
         limits = replace(self._limits, cache_bytes=budget, prompt_tokens=min(self._limits.prompt_tokens, context - 1))
-        info = replace(backend.info, context_length=context, limits=asdict(limits) | _WIRE_LIMITS)
-        features = ("grammar", "logprobs") if info.vocabulary.end_tokens else ("logprobs",)
-        info = replace(info, features=features)
+        features = ("grammar",) * bool(backend.info.vocabulary.end_tokens) + ("logprobs", "any_source", "forget")
+        info = replace(backend.info, context_length=context, limits=asdict(limits) | _WIRE_LIMITS, features=features)
         info = info.with_digest(backend.tokenizer_json.encode())
-        scheduler = Scheduler(backend, measured, limits, self._metrics, len(self.keys))
+        memory = HintMemory(limits.hint_memory_bytes)
+        engines = [
+            Engine(backend, PassCosts(measured), Caches(backend, budget, limits.kept_caches, rank), memory, sources)
+            for rank in range(backend.ranks)
+        ]
+        mask_pool = MaskPool(backend.tokenizer_json, info.vocabulary, limits.grammar_s)
+        scheduler = Scheduler(backend, engines, mask_pool, self._metrics)
         shared = Shared(info, limits, scheduler, self._metrics)
         self._loaded = _Loaded(shared, backend, asyncio.create_task(scheduler.run(self._worker)))
         return info
@@ -111,7 +129,7 @@ class Verifier:
         self._admission.close_all_when_idle()
         if self._loaded:
             self._loaded.passes.cancel()
-            self._loaded.shared.scheduler.fail_all(ProtocolError(Code.UNAVAILABLE, "the verifier is stopping", 0.1))
+            self._loaded.shared.scheduler.end_all(ProtocolError(Code.UNAVAILABLE, "the verifier is stopping", 0.1))
             await asyncio.sleep(0)
 
     @web.middleware
@@ -165,10 +183,19 @@ class Verifier:
         response.enable_compression()
         return response
 
+    async def _forget(self, request: web.Request) -> web.Response:
+        owner = self._owner(request)
+        scheduler = self._serving().shared.scheduler
+        with suppress(ValueError, KeyError, TypeError, RecursionError):
+            if re.fullmatch("[0-9a-fA-F]{16}", digits := json.loads(await request.read())["scope"]):
+                scheduler.forget(Scope(owner, int(digits, 16)))
+                return web.Response(status=204)
+        raise RefusedError(400, 'the body must be {"scope": "<16 hex digits>"}')
+
     async def _generate(self, request: web.Request) -> web.StreamResponse:
         owner = self._owner(request)
         shared = self._serving().shared
-        socket = Socket(self._limits)
+        socket = EdgeSocket(self._limits)
         if socket.can_prepare(request).protocol != m.SUBPROTOCOL:  # Protocol 1 had no subprotocol.
             raise RefusedError(426, m.version_mismatch(edge=1))
         now = time.monotonic()

@@ -11,10 +11,8 @@ import click
 import numpy as np
 import torch
 
-from cloud_verifier.engine.batcher import Batcher, run_pass
-from cloud_verifier.engine.caches import Caches
 from cloud_verifier.engine.costs import PassCosts
-from cloud_verifier.engine.request import Request
+from cloud_verifier.engine.engine import Engine
 from cloud_verifier.serving.limits import Limits
 from cloud_verifier.serving.server import Verifier
 from sqs_bench.overhead.backends import Paused, TorchHost, VllmHost
@@ -58,10 +56,10 @@ def main(text: int, passes: int, repeats: int) -> None:
 
 def _engine(backend: Paused, length: int, passes: int) -> Iterator[None]:
     """Passes back to back, with no socket and no other thread. It yields after each that is timed."""
-    batcher = Batcher(backend, PassCosts({1: 1, 2: 1}), Caches(backend, backend.reserve(), 0, backend.release))
+    engine = Engine(backend, PassCosts({1: 1, 2: 1}))
     edges = {}
     for number in range(backend.streams):
-        batcher.add(request := Request(opening(number, length), backend.info))
+        request = engine.admit(opening(number, length))
         edges[request] = SimulatedEdge(request.opening, DEPTH, None)
     while len(backend.gaps) < _WARM_UP + passes:
         started = time.perf_counter()
@@ -73,8 +71,10 @@ def _engine(backend: Paused, length: int, passes: int) -> Iterator[None]:
             while hints := edge.hints():
                 request.take(hints, 0)
         backend.leave_out(time.perf_counter() - started)
-        batch = batcher.next_batch(0)
-        batcher.commit(batch, run_pass(backend, batch), 1, 0)
+        plan = engine.plan(0)
+        assert plan is not None
+        plan.run()
+        engine.commit(plan, 1, 0)
 
 
 async def _serve(backend: Paused, length: int, passes: int) -> None:

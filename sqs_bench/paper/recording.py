@@ -13,9 +13,8 @@ from tokenizers import Tokenizer
 
 from cloud_verifier.backends import Backend, BackendOptions
 from cloud_verifier.backends.choice import load
-from cloud_verifier.engine.batcher import Batcher, run_pass
-from cloud_verifier.engine.caches import Caches
 from cloud_verifier.engine.costs import PassCosts
+from cloud_verifier.engine.engine import Engine
 from cloud_verifier.engine.request import Request
 from edge_runtime import AsyncClient
 from edge_runtime.options import Options
@@ -79,10 +78,10 @@ class _LocalTarget:
         return load(with_int8_on_cpu(BackendOptions(self._target, max_batch=_GROUP)))
 
     @cached_property
-    def _batcher(self) -> Batcher:
+    def _engine(self) -> Engine:
         backend = self._backend
         costs = PassCosts({1: 1.0, 2: 1.0})  # They decide only how many hints to run, and there are none.
-        return Batcher(backend, costs, Caches(backend, backend.reserve(), 0, backend.release))
+        return Engine(backend, costs)
 
     async def describe(self) -> tuple[Info, PromptEncoder]:
         info = self._backend.info
@@ -90,22 +89,23 @@ class _LocalTarget:
 
     async def answer(self, prompts: Sequence[list[int]], options: Sequence[dict[str, Any]]) -> list[TokenRecords]:
         info = self._backend.info
-        batcher = self._batcher
+        engine = self._engine
         answers: dict[Request, TokenRecords] = {}
         for prompt, own in zip(prompts, options, strict=True):
             opening = replace(Options.given({**own, "scheme": "cloud"}).opening(info, prompt), logprobs=_TOP)
-            batcher.add(added := Request(opening, info))
+            added = engine.admit(opening)
             answers[added] = []
-        while batch := batcher.next_batch(0):
-            batcher.commit(batch, run_pass(self._backend, batch), 1.0, 0)
-            for each in batch:
-                if each.unsent and isinstance(message := each.unsent.popleft(), m.Tokens):
+        while plan := engine.plan(0):
+            plan.run()
+            engine.commit(plan, 1.0, 0)
+            for failure in plan.failures.values():
+                raise failure
+            for each in plan.batch:
+                if each.unsent and isinstance(message := each.unsent.pop(), m.Tokens):
                     (entry,) = message.logprobs
                     answers[each].append((message.tokens[0], entry.logprob, entry.top))
-                if each.finish:
-                    batcher.remove(each, park=False)
             await asyncio.sleep(0)  # Ctrl-C is taken here.
-        if batcher.requests:
+        if engine.requests:
             raise InputError(f"{info.model} has too little memory for one of these texts: use shorter prompts")
         return list(answers.values())
 

@@ -6,8 +6,7 @@ import numpy as np
 
 from cloud_verifier.backends import Backend, Rows
 from cloud_verifier.backends.samplers.table import DrawTable, TableDraws, split
-from cloud_verifier.engine.batcher import Batcher, run_pass
-from cloud_verifier.engine.request import Request
+from cloud_verifier.engine.engine import Engine
 from sqs_core.method.noise import position_key
 from sqs_core.method.sampling import Sampling
 from sqs_core.model.vocabulary import Vocabulary
@@ -89,12 +88,12 @@ def opening(number: int, length: int) -> m.Open:
     return m.Open(number, 0, m.Mode.STREAM, number, VOCABULARY, 1, m.MAX_TEXT, length, (1,) * length, Sampling(0.7))
 
 
-def serve(batcher: Batcher, backend: Backend, streams: int, passes: int, pass_s: float, row_s: float) -> float:
+def serve(engine: Engine, backend: Backend, streams: int, passes: int, pass_s: float, row_s: float) -> float:
     """Return the tokens a second of all streams, where a pass of n rows takes `pass_s` + n × `row_s`."""
     random = np.random.default_rng(0)
     edges = {}
     for number in range(streams):
-        batcher.add(request := Request(opening(number, 1), backend.info))
+        request = engine.admit(opening(number, 1))
         edges[request] = SimulatedEdge(request.opening, _DEPTH, random)
     now = 0.0
     for _ in range(passes):
@@ -102,9 +101,11 @@ def serve(batcher: Batcher, backend: Backend, streams: int, passes: int, pass_s:
             if request.unsent and isinstance(message := request.unsent.pop(), m.Tokens):
                 edge.hear(message.tokens)
             if hints := edge.hints():
-                request.receive(request.codec.encode(hints), now)
-        batch = batcher.next_batch(now)
-        seconds = pass_s + row_s * backend.padded(sum(len(rows.tokens) for rows in batch.values()))
+                request.take(hints, now)
+        plan = engine.plan(now)
+        assert plan is not None
+        seconds = pass_s + row_s * backend.padded(sum(len(rows.tokens) for rows in plan.batch.values()))
         now += seconds
-        batcher.commit(batch, run_pass(backend, batch), seconds, now)
-    return batcher.totals.tokens / now
+        plan.run()
+        engine.commit(plan, seconds, now)
+    return engine.totals.tokens / now

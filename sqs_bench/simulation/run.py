@@ -9,10 +9,10 @@ from itertools import count
 from tokenizers import Tokenizer, models
 
 from cloud_verifier.backends import Backend
-from cloud_verifier.engine.batcher import Batch, Batcher, run_pass
-from cloud_verifier.engine.caches import Caches
 from cloud_verifier.engine.costs import PassCosts
+from cloud_verifier.engine.engine import Engine
 from cloud_verifier.engine.masks import Masker
+from cloud_verifier.engine.plan import Plan
 from cloud_verifier.engine.request import Request, read_open
 from edge_runtime.drafting.speculator import Speculator
 from edge_runtime.drafting.timing import DRAFT_ROW, FRAME_OVERHEAD, Timing
@@ -76,7 +76,7 @@ class Simulation:
             self._speculator = Speculator(trees, opening, ends, replace(timing), options, grammars, foreign)
             self._session.notify = self._speculator.events.append
         costs = PassCosts({1: timing.target_pass, 2: timing.target_pass + timing.row})
-        self._batcher = Batcher(backend, costs, Caches(backend, backend.reserve(), 0, backend.release))
+        self._engine = Engine(backend, costs)
         self._request: Request
         self._masker = Masker(backend.tokenizer_json, info.vocabulary) if opening.grammar else None
 
@@ -132,27 +132,28 @@ class Simulation:
             self._after(seconds, partial(self._arrives, codec.encode(arriving)))
 
     def _admit(self, frame: bytes) -> None:
-        info = self._backend.info
-        opening = read_open(frame, info)
-        self._request = Request(opening, info)
-        self._batcher.add(self._request)
-        self._downlink(m.Ready(opening.mode, round(1e6 * self._timing.target_pass), round(1e6 * self._timing.row)))
+        self._request = self._engine.admit(read_open(frame, self._backend.info))
+        self._request.unsent.clear()
+        costs = round(1e6 * self._timing.target_pass), round(1e6 * self._timing.row)
+        self._downlink(m.Ready(self._request.strategy.mode, *costs))
 
     def _arrives(self, frame: bytes) -> None:
-        self._request.receive(frame, self._now)
+        if self._request.active:
+            self._request.take(self._request.codec.decode(frame), self._now)
 
     def _run_cloud(self) -> None:
         if self._masker:
-            for request, job in self._batcher.mask_jobs():
+            for request, job in self._engine.mask_jobs():
                 request.take_masks(self._masker.run(job))
-        if not self._cloud_busy and (batch := self._batcher.next_batch(self._now)):
+        if not self._cloud_busy and (plan := self._engine.plan(self._now)) and plan.batch:
             self._cloud_busy = True
-            rows = self._backend.padded(len(batch[self._request].tokens))
+            rows = self._backend.padded(len(plan.batch[self._request].tokens))
             seconds = self._timing.target_pass + (rows - 1) * self._timing.row
-            self._after(seconds, partial(self._pass_ends, batch, seconds))
+            self._after(seconds, partial(self._pass_ends, plan, seconds))
 
-    def _pass_ends(self, batch: Batch, seconds: float) -> None:
-        self._batcher.commit(batch, run_pass(self._backend, batch), seconds, self._now)
+    def _pass_ends(self, plan: Plan, seconds: float) -> None:
+        plan.run()
+        self._engine.commit(plan, seconds, self._now)
         self._cloud_busy = False
         while self._request.unsent:
             self._downlink(self._request.unsent.popleft())

@@ -192,6 +192,11 @@ def type_of(frame: bytes) -> type | None:
     return _TYPES.get(frame[:1])
 
 
+def request_id_of(frame: bytes) -> int:
+    """Of an `Open`, without decoding it, so that one which is refused can be logged under its id too."""
+    return int.from_bytes(frame[2:18], "big")
+
+
 def is_last(frame: bytes) -> bool:
     """Whether a frame from the verifier ends its request. Each `Open` is answered by exactly one such frame."""
     kind = type_of(frame)

@@ -25,7 +25,7 @@ class Info:
     limits: Mapping[str, float] = field(default_factory=dict)
     tokenizer_sha256: str = ""  # Of the body of GET /v1/tokenizer.
     digest: str = ""  # 16 hex digits, which change with anything here that shapes an edge's request or its result.
-    features: tuple[str, ...] = ()  # "grammar" and "logprobs", which an Open may ask for, and "forget", a route.
+    features: tuple[str, ...] = ()  # What an Open may ask for ("grammar", "logprobs", "any_source"), and "forget".
 
     @property
     def longest_prompt(self) -> int:

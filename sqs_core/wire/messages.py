@@ -5,6 +5,7 @@ from enum import IntEnum
 
 from sqs_core.method.lattice import Proposal
 from sqs_core.method.sampling import Sampling
+from sqs_core.wire.errors import ProtocolError
 
 VERSION = 2
 SUBPROTOCOL = "sqs.2"  # Both ends of a WebSocket must agree on it.
@@ -72,6 +73,7 @@ class Open:
     digest: int = 0  # `Info.digest` as the edge knows it, or 0 for no check.
     scope: int = 0  # Requests of one key share caches and hint memory only within a scope. 0 is the socket's own.
     cloud_hints: bool = False  # Whether the verifier may add hints of its own to a stream.
+    any_source: bool = False  # Whether the edge reads every `Source`. If not, those past GRAMMAR are sent as ROWS.
     grammar: str = ""  # In llguidance's Lark. It holds for the tokens after the prompt.
     logprobs: int | None = None  # Report each token's log-probability, and this many of the likeliest tokens.
 
@@ -89,7 +91,7 @@ class Draft:
 class Hint:
     parent: int  # How many hints ago its parent was sent, or 0 if it follows the frame's anchor.
     token: int
-    confidence: int  # The chance that it follows its parent is about (confidence + 0.5) / 16.
+    confidence: int  # The probability that it follows its parent is about (confidence + 0.5) / 16.
 
 
 @dataclass(frozen=True)
@@ -162,6 +164,10 @@ class Failure:
     code: int
     reason: str
     retry_ms: int = 0
+
+    @classmethod
+    def of(cls, error: ProtocolError) -> "Failure":
+        return cls(error.code, str(error), int(1000 * error.retry_after))
 
 
 Uplink = Open | Draft | Hints | Alone | Cancel | Prediction

@@ -1,4 +1,4 @@
-"""The cloud's own hints, counted in passes through the real engine."""
+"""The verifier's own hints, counted in passes through the real engine."""
 
 import random
 import tracemalloc
@@ -9,14 +9,17 @@ import numpy as np
 import pytest
 
 from cloud_verifier.backends import Rows
-from cloud_verifier.engine.batcher import Batcher, run_pass
 from cloud_verifier.engine.caches import Caches, Scope
 from cloud_verifier.engine.costs import PassCosts
-from cloud_verifier.engine.hints.draft import DraftHints
-from cloud_verifier.engine.hints.matches import NO_MATCH, TAIL, History, TextIndex, tail_of
+from cloud_verifier.engine.engine import Engine
 from cloud_verifier.engine.hints.memory import HintMemory
-from cloud_verifier.engine.request import Request
-from parts.tables import TableBackend
+from cloud_verifier.engine.hints.source import TAIL, tail_of
+from cloud_verifier.engine.hints.sources.edge import EdgeHints
+from cloud_verifier.engine.hints.sources.history import History
+from cloud_verifier.engine.hints.sources.rows import Followers
+from cloud_verifier.engine.hints.sources.text import TextIndex
+from parts import tables
+from parts.tables import TableBackend, run_pass
 from sqs_core.method.sampling import Sampling
 from sqs_core.model.vocabulary import Vocabulary
 from sqs_core.wire import messages as m
@@ -55,27 +58,23 @@ class Stream:
 
     def __init__(self, table, count, prompt=(0,), *, key=0, memory=None, prediction=(), edge=None, **settings):
         self.backend = backend = TableBackend(table, Vocabulary(SIZE, ""), trees=settings.pop("trees", True))
-        batcher = Batcher(backend, PassCosts(costs := settings.pop("costs", CHEAP)), Caches(backend, MIB, 0, id))
+        engine = Engine(backend, PassCosts(settings.pop("costs", CHEAP)), memory=memory)
         sizes = SIZE, 1, len(prompt) + count, len(prompt)
         opening = replace(
             m.Open(1, 0, m.Mode.STREAM, 0, *sizes, tuple(prompt), Sampling(), cloud_hints=True), **settings
         )
-        batcher.add(request := Request(opening, backend.info, m.Mode.STREAM, key, 2, memory))
+        request = engine.admit(opening, Scope(key, opening.scope))
         if prediction:
-            request.receive(request.codec.encode(m.Prediction(tuple(prediction))), 0)
+            request.take(m.Prediction(tuple(prediction)), 0)
         self.passes: list[Rows] = []
         self.sources = Counter()
         while not request.finish:
             if edge and (hints := edge(request.tokens)):
-                request.receive(request.codec.encode(hints), 0)
-            rows = (batch := batcher.next_batch(0))[request]
-            seconds = np.interp(len(rows.tokens), list(costs), list(costs.values()))
-            batcher.commit(batch, run_pass(backend, batch), seconds, 0)
-            if rows.scored:
+                request.take(hints, 0)
+            if (rows := run_pass(engine)[request]).scored:
                 self.passes.append(rows)
                 self.sources.update(request.codec.decode(request.codec.encode(request.unsent.pop())).sources)
-        batcher.remove(request, park=False)
-        assert batcher.totals.earned == self.sources
+        assert engine.totals.earned == self.sources
         self.answer = request.tokens[len(prompt) :]
         self.trees = [(list(rows.guesses), list(rows.parents)) for rows in self.passes]
 
@@ -104,7 +103,7 @@ def test_a_seed_gives_one_text_with_any_mix_of_sources(sampling):
             assert stream.answer == plain.answer and len(stream.passes) < 95
             assert trees or all(rows.is_chain for rows in stream.passes)
             earned += stream.sources
-    assert set(earned) == set(Source) - {Source.GRAMMAR}
+    assert set(earned) == {Source.DRAFT, Source.TEXT, Source.PREDICTION, Source.HISTORY, Source.ROWS}
 
 
 def test_a_stream_that_does_not_ask_for_them_gets_none_and_leaves_none():
@@ -155,11 +154,11 @@ def test_hints_under_a_wrong_token_still_serve_their_positions():
 
 def test_what_is_kept_of_an_edges_hints_is_bounded():
     rng = random.Random(0)
-    hints = DraftHints([0], reuse=True)
+    hints = EdgeHints(tables.opening(SIZE, cloud_hints=True), [0], HintMemory().of(Scope(0)))
     for length in range(1, 2000):
         frame = tuple(m.Hint(rng.choice([0, 1, 2, 255]), rng.randrange(9), rng.randrange(16)) for _ in range(8))
-        hints.add(m.Hints((length - rng.randrange(3)) % 256, frame))
-        hints.commit([rng.randrange(9)])
+        hints.take(m.Hints((length - rng.randrange(3)) % 256, frame))
+        hints.commit([rng.randrange(9)], ())
     assert all(len(held) <= 3 * m.HINT_MEMORY for held in vars(hints).values() if isinstance(held, dict))
 
 
@@ -175,17 +174,17 @@ def test_dear_rows_go_only_to_hints_that_pay():
 
 
 @pytest.mark.parametrize(("pass_s", "row_s", "learns"), [(0.01, 1e-4, False), (1, 0.01, True)])
-def test_a_crowd_in_a_short_pass_gets_matches_and_asks_nothing_of_its_rows(pass_s, row_s, learns):
+def test_a_full_batch_in_a_short_pass_gets_matches_and_asks_nothing_of_its_rows(pass_s, row_s, learns):
     prompt = distinct(4) * 2
     backend = TableBackend(reciting(prompt * 3, prompt), Vocabulary(SIZE, ""))
     backend.max_requests = 32
     backend.chunk = 512
-    batcher = Batcher(backend, PassCosts({1: pass_s, 101: pass_s + 100 * row_s}), Caches(backend, MIB, 0, id))
+    engine = Engine(backend, PassCosts({1: pass_s, 101: pass_s + 100 * row_s}))
     opening = m.Open(1, 0, m.Mode.STREAM, 0, SIZE, 1, 30, 8, tuple(prompt), Sampling(), cloud_hints=True)
     for _ in range(32):
-        batcher.add(Request(opening, backend.info))
-    batcher.commit(batch := batcher.next_batch(0), run_pass(backend, batch), 1, 0)
-    assert {(rows.scored > 1, rows.top > 0) for rows in batcher.next_batch(0).values()} == {(True, learns)}
+        engine.admit(opening)
+    run_pass(engine)
+    assert {(rows.scored > 1, rows.top > 0) for rows in engine.plan(0).batch.values()} == {(True, learns)}
 
 
 def test_a_rejected_row_that_is_not_finite_fails_nothing():
@@ -200,8 +199,8 @@ def test_a_rejected_row_that_is_not_finite_fails_nothing():
 
 @pytest.mark.parametrize("other", [{"key": 2}, {"key": 1, "scope": 5}])
 def test_one_callers_texts_have_no_effect_on_anothers_hints(other):
-    fresh = Stream(markov, 80, key=1, memory=HintMemory(8 * MIB, 2))
-    memory = HintMemory(8 * MIB, 2)
+    fresh = Stream(markov, 80, key=1, memory=HintMemory(8 * MIB))
+    memory = HintMemory(8 * MIB)
     for seed in (0, 1):
         Stream(markov, 80, memory=memory, seed=seed, **other)
     assert Stream(markov, 80, key=1, memory=memory).trees == fresh.trees
@@ -217,34 +216,42 @@ def flood(memory, key, scopes):
     rng = random.Random(0)
     for within_key in range(scopes):
         scope = memory.of(Scope(key, within_key))
-        scope.odds.by_kind[:] = [rng.random() for _ in scope.odds.by_kind]
-        scope.history.add(scope.number, [rng.randrange(SIZE) for _ in range(50)])
+        scope.table(History).add([rng.randrange(SIZE) for _ in range(50)])
         for last in (1, 2, 3):
-            scope.followers.learn(scope.number, 0, last, {rng.randrange(2**19): rng.random() for _ in range(16)})
+            scope.table(Followers).learn(0, last, {rng.randrange(2**19): rng.random() for _ in range(16)})
+        memory.charge(scope)
 
 
-def test_many_scopes_stay_within_their_keys_share_and_evict_nothing_of_another_key():
+def test_many_scopes_stay_within_the_cap_and_leave_another_key_its_share():
     def second_answer(scopes):
-        memory = HintMemory(2 * MIB, 2)
+        memory = HintMemory(2 * MIB)
         Stream(markov, 60, key=1, memory=memory)
         tracemalloc.start()
         flood(memory, 2, scopes)
         held, _ = tracemalloc.get_traced_memory()
         tracemalloc.stop()
-        assert held < MIB
+        assert held < 2 * MIB
         return Stream(markov, 60, key=1, memory=memory).trees
 
     assert second_answer(1000) == second_answer(0)
 
 
-def test_a_match_ends_where_another_scope_has_overwritten_the_history():
-    history = History(64)
-    history.add(1, text := distinct(30))
-    place, length, _ = history.follow(1, NO_MATCH, tail_of(text, 10))
-    assert (history.token(1, place), length) == (text[10], 10)
-    for _ in range(2):
-        history.add(2, text)
-    assert history.token(1, place) is None and history.follow(1, (place, length, -1), tail_of(text, 11)) == NO_MATCH
+def test_a_full_history_keeps_its_newest_texts_within_its_limit():
+    history = History(MIB // 4)
+    texts = [distinct(300, seed) for seed in range(100)]
+    for text in texts:
+        history.add(text)
+        position, length = history.index.find(tail_of(text, 100))
+        assert history.nbytes <= MIB // 4 and (history.index.tokens[position], length) == (text[100], TAIL)
+    assert history.index.find(tail_of(texts[0], 100)) == (0, 0)
+
+
+def test_a_scope_that_is_forgotten_in_mid_answer_keeps_nothing_of_that_answer():
+    fresh = Stream(markov, 80, memory=HintMemory(MIB))
+    memory = HintMemory(MIB)
+    Stream(markov, 80, memory=memory)
+    Stream(markov, 80, memory=memory, edge=lambda text: memory.forget(Scope(0)) if len(text) < 40 else None)
+    assert Stream(markov, 80, memory=memory).trees == fresh.trees
 
 
 @pytest.mark.parametrize("most", [1, 17, 500])
@@ -253,7 +260,7 @@ def test_a_text_is_found_in_itself_however_its_index_was_sliced(most):
     index = TextIndex(text, 500)
     for _ in range(500):
         index.index(most)
-    found = [index.follow(NO_MATCH, tail_of(text, end))[:2] == (end, TAIL) for end in range(TAIL, 500)]
+    found = [index.find(tail_of(text, end)) == (end, TAIL) for end in range(TAIL, 500)]
     assert sum(found) > 0.85 * len(found)  # The others were lost to collisions.
 
 
@@ -274,15 +281,15 @@ def test_the_work_of_a_pass_does_not_grow_with_the_text(monkeypatch):
     most = []
     for length in (5000, 100_000):
         prompt = np.random.default_rng(0).integers(30, size=length).tolist()
-        batcher = Batcher(backend, PassCosts(CHEAP), caches := Caches(backend, MIB, 1, id))
+        engine = Engine(backend, PassCosts(CHEAP), caches := Caches(backend, MIB, 1))
         lease, _ = caches.take(Scope(0), prompt, False)
         lease.cache += prompt
         caches.park(lease, prompt, length)
         opening = m.Open(1, 0, m.Mode.STREAM, 0, SIZE, 1, length + 99, length, tuple(prompt), Sampling())
-        batcher.add(Request(replace(opening, cloud_hints=True), backend.info))
+        engine.admit(replace(opening, cloud_hints=True))
         reads = []
         for _ in range(3):
             reads.append(0)
-            batcher.commit(batch := batcher.next_batch(0), run_pass(backend, batch), 1, 0)
+            run_pass(engine)
         most.append(max(reads))
     assert 0 < most[1] < 1.2 * most[0]

@@ -1,4 +1,4 @@
-"""Protocol 2 as another client would meet it: one raw socket, and request after request."""
+"""The protocol as another client would meet it: one raw socket, and request after request."""
 
 import asyncio
 import hashlib
@@ -10,14 +10,10 @@ import aiohttp
 import pytest
 
 from cloud_verifier.serving import admission
-from cloud_verifier.serving.conversation import Conversation, Shared
-from cloud_verifier.serving.metrics import Metrics
-from cloud_verifier.serving.scheduler import Scheduler
-from parts import fuzzing, tiny
+from parts import fuzzing
 from parts.peers import verifier
 from parts.running import PATIENCE, until
 from sqs_core.wire import messages as m
-from sqs_core.wire.codec import Codec
 from sqs_core.wire.errors import Code
 
 HINTS = m.Hints(1, (m.Hint(0, 1, 1),))
@@ -35,29 +31,24 @@ def refusal(site, **options):
     return caught.value.status, caught.value.headers[m.REASON_HEADER]
 
 
-def test_one_socket_gives_each_request_the_text_of_version_1(site):
+def test_one_socket_carries_request_after_request(site):
     peer = site.connect()
     assert peer.socket.protocol == m.SUBPROTOCOL
     texts = [peer.text(seed=seed, repeatable=True) for seed in (1, 2, 1)]
     assert texts[0] == texts[2] != texts[1]
-    old = site.connect(version=1)
-    assert old.socket.protocol is None
-    assert old.text(seed=2, repeatable=True) == texts[1] and old.is_closed_next()
 
 
-@pytest.mark.parametrize(("version", "other"), [(1, 2), (2, 1)])
-def test_the_handshake_alone_chooses_the_version(site, version, other):
-    peer = site.connect(version=version)
-    peer.send(Codec(tiny.SIZE, version=other).encode(site.open()))
-    (failure,) = peer.answer()
-    assert failure.code == Code.UNSUPPORTED_VERSION and m.SUBPROTOCOL in failure.reason
+def test_an_edge_of_protocol_1_is_told_to_upgrade(site):
+    advice = "the edge speaks protocol 1 and the verifier protocol 2: upgrade sqs-sd on the edge"
+    assert refusal(site, protocols=[]) == (426, advice)
+    peer = site.connect()
+    peer.send(b"\x01\x01" + peer.codec.encode(site.open())[2:])
+    assert peer.answer() == [m.Failure(Code.UNSUPPORTED_VERSION, advice)]
 
 
-def test_version_1_has_no_cancel(site):
-    peer = site.connect(version=1)
-    peer.hold()
-    peer.send(b"\x05")
-    assert peer.answer()[-1].code == Code.MALFORMED and peer.is_closed_next()
+def test_a_request_that_leaves_the_mode_to_the_verifier_streams(site):
+    peer = site.connect()
+    assert peer.text(mode=m.Mode.EITHER, repeatable=True) == peer.text(repeatable=True)
 
 
 def test_a_cancel_is_answered_without_waiting_for_the_pass(site, slow):
@@ -97,12 +88,11 @@ def test_an_open_with_no_cancel_ends_the_request_before_it(site):
 
 
 def test_an_edge_that_opens_and_never_reads_cannot_pile_up_answers():
-    scheduler = Scheduler(fuzzing.BACKEND, {1: 1, 9: 1.1}, fuzzing.LIMITS, metrics := Metrics(), keys=0)
-    conversation = Conversation(Shared(fuzzing.BACKEND.info, fuzzing.LIMITS, scheduler, metrics), 0, 2, lambda: None, 0)
+    conversation = fuzzing.SteppedScheduler().new_conversation()
     for _ in range(8):
-        conversation.receive(fuzzing.open_frame(2, m.Mode.STREAM), 0)
+        conversation.receive(fuzzing.open_frame(m.Mode.STREAM), 0)
     with pytest.raises(ConnectionError):
-        conversation.receive(fuzzing.open_frame(2, m.Mode.STREAM), 0)
+        conversation.receive(fuzzing.open_frame(m.Mode.STREAM), 0)
 
 
 def test_frames_that_come_between_requests_are_dropped(site):
@@ -131,7 +121,7 @@ def test_a_failure_of_one_request_leaves_the_socket_open(slow):
 
 
 def test_a_request_that_sends_no_round_is_ended_and_its_socket_stays(slow):
-    with verifier(slow, idle_s=0.1, open_s=0.01) as site:
+    with verifier(slow, idle_s=0.1) as site:
         peer = site.connect()
         peer.hold()
         assert peer.answer()[-1].code == Code.IDLE
@@ -154,7 +144,7 @@ def test_a_malformed_frame_closes_the_socket(site, under_way):
 def test_a_request_resumed_elsewhere_leaves_its_old_socket_of_use(site):
     old = site.connect()
     old.hold(request_id=77)
-    site.connect(version=1).hold(request_id=77)
+    site.connect().hold(request_id=77)
     assert old.answer()[-1].code == Code.REPLACED
     assert len(old.text()) == 6
 
@@ -178,18 +168,13 @@ def test_a_cancelled_requests_cache_serves_its_own_scope_only(site, slow):
 def test_a_keys_limit_counts_requests_and_not_idle_sockets(slow):
     with verifier(slow, requests_per_key=1) as site:
         first, second = site.connect(), site.connect()
-        assert site.connect(version=1).text()
         first.hold()
         second.send(site.open())
         (failure,) = second.answer()
         assert (failure.code, failure.retry_ms) == (Code.OVERLOADED, 1000) and "limit of 1 requests" in failure.reason
-        assert refusal(site, version=1) == (429, failure.reason)
         assert site.connect("b").text()
         first.send(m.Cancel(), site.open())  # The place is free as soon as the Cancel is read.
         assert first.answer()[-1].code == Code.CANCELLED and first.answer()[-1].finish
-        site.connect(version=1)
-        second.send(site.open())
-        assert second.answer()[-1].code == Code.OVERLOADED
 
 
 def test_the_longest_idle_socket_makes_room_and_a_busy_one_never_does(slow):
@@ -200,7 +185,7 @@ def test_the_longest_idle_socket_makes_room_and_a_busy_one_never_does(slow):
         site.connect().hold()
         assert older.is_closed_next()
         newer.hold()
-        assert refusal(site) == refusal(site, version=1) == (503, "the verifier is at its limit of 3 connections")
+        assert refusal(site) == (503, "the verifier is at its limit of 3 connections")
 
 
 def test_a_new_socket_has_time_for_its_first_open_unless_its_key_hoards_them(slow, monkeypatch):
@@ -276,6 +261,18 @@ def test_each_request_has_its_own_log_line_and_metrics(site, caplog):
     assert site.metric("sqs_first_token_seconds_count") == site.metric("sqs_requests_total", outcome="cancelled") == 1
 
 
+def test_a_refusal_is_logged_under_its_id_with_its_cause_and_no_text_of_the_caller(site, caplog):
+    caplog.set_level(logging.INFO, "cloud_verifier")
+    peer = site.connect()
+    peer.passes(site.open(9999, request_id=5))
+    assert "private" in peer.passes(site.open(request_id=6, grammar="start: private", ignore_eos=False))[-1].reason
+    lines = until(lambda: (found := [r.fields for r in caplog.records if r.msg == "request"])[1:] and found)
+    assert [(int(line["request"], 16), line["cause"]) for line in lines] == [
+        (5, "10000 tokens do not fit the context of 512"),
+        (6, "the grammar is invalid"),
+    ]
+
+
 def test_the_info_names_the_tokenizer_that_is_served(site):
     info = json.loads(site.get("v1/info"))
     assert info["tokenizer_sha256"] == hashlib.sha256(site.get("v1/tokenizer").encode()).hexdigest()
@@ -294,7 +291,7 @@ def test_the_digest_follows_what_shapes_a_request_and_nothing_else(site):
         digest(precision="int4"),
         digest(context_length=256),
         digest(limits={"prompt_tokens": 9}),
-        digest(max_top_k=20),
+        digest(sampling={"top_k": 20}),
     ]
     assert len({digest(), *changed}) == 1 + len(changed)
     assert digest(runtime="other", limits=site.info.limits | {"connections": 1, "cache_bytes": 1}) == digest()

@@ -8,13 +8,11 @@ import pytest
 
 from cloud_verifier.backends.onnx import OnnxBackend
 from cloud_verifier.backends.torch import TorchBackend
-from cloud_verifier.engine.batcher import Batcher
 from cloud_verifier.serving.throttle import Throttle
 from edge_runtime import AsyncClient, Client, ProtocolError
 from parts import tiny
 from parts.running import PATIENCE, Gated, fetch, metric, serving, until
 from parts.tables import TableBackend, scripted
-from sqs_core.wire import messages as m
 
 SCHEMES = ["cloud", "coupled", "c-sqs", "k-sqs", "qs"] * 2
 
@@ -96,12 +94,6 @@ def test_running_out_of_memory_delays_a_request_and_a_fault_fails_only_its_own(p
         with pytest.raises(ProtocolError, match="RuntimeError"):
             client.generate([1], **options)
         assert survivor.result().token_ids == expected and survivor.result().stats.reconnects > 0
-
-
-def test_auto_follows_that_advice_unless_it_has_a_seed(client, monkeypatch):
-    monkeypatch.setattr(Batcher, "advice", lambda self: m.Mode.ROUNDS)
-    unseeded, seeded = (client.generate("Hi", max_tokens=20, ignore_eos=True, seed=seed) for seed in (None, 1))
-    assert (unseeded.scheme, seeded.scheme) == ("c-sqs", "coupled") and unseeded.stats.paper_bits > 0
 
 
 def test_forty_requests_share_passes_and_keep_their_texts(pair):

@@ -15,11 +15,12 @@ from cloud_verifier.serving.limits import Limits
 from cloud_verifier.serving.server import Verifier
 from edge_runtime import Client, LinkError
 from parts import tiny
+from parts.peers import verifier
 from parts.running import background, cloud_process, fetch, metric, port_of, refused, run, serving, succeeded, until
 from parts.tables import opening
 from sqs_core.plumbing.web.listening import listening
 from sqs_core.wire import messages as m
-from sqs_core.wire.codec import Codec
+from sqs_core.wire.codec import Codec, is_last
 from sqs_core.wire.errors import Code
 
 CODEC = Codec(tiny.SIZE)
@@ -30,13 +31,20 @@ def open_frame(url, **changes):
     return CODEC.encode(replace(opening(tiny.SIZE, 400, target=target, mode=m.Mode.ROUNDS, ignore_eos=True), **changes))
 
 
+def connect(session, url, **settings):
+    return session.ws_connect(f"{url}/v1/generate", protocols=[m.SUBPROTOCOL], **settings)
+
+
 async def last_words(socket):
-    return [CODEC.decode(message.data) async for message in socket][-1]
+    async for message in socket:
+        if is_last(message.data):
+            return CODEC.decode(message.data)
+    return None
 
 
 def exchange(url, frames):
     async def talk():
-        async with aiohttp.ClientSession() as session, session.ws_connect(f"{url}/v1/generate", compress=15) as socket:
+        async with aiohttp.ClientSession() as session, connect(session, url, compress=15) as socket:
             assert not socket.compress
             for frame in frames:
                 await (socket.send_str if isinstance(frame, str) else socket.send_bytes)(frame)
@@ -50,10 +58,10 @@ def test_health_is_503_while_loading_then_200(slow):
     with background() as there:
 
         async def start():
-            verifier = Verifier(Limits())
-            there.stack.push_async_callback(verifier.stop)
-            there.loading = asyncio.create_task(verifier.load(lambda: loaded.wait() and slow))
-            return await there.stack.enter_async_context(listening(verifier.app, "127.0.0.1", 0))
+            served = Verifier(Limits())
+            there.stack.push_async_callback(served.stop)
+            there.loading = asyncio.create_task(served.load(lambda: loaded.wait() and slow))
+            return await there.stack.enter_async_context(listening(served.app, "127.0.0.1", 0))
 
         url = there.call(start())
         assert fetch(f"{url}/health").status == fetch(f"{url}/v1/info").status == 503
@@ -67,7 +75,7 @@ def test_info_describes_the_target(cloud):
     info = json.loads(fetch(f"{cloud}/v1/info").text)
     assert (info["model"], info["precision"], info["context_length"]) == ("target", "fp32", 512)
     assert (info["vocabulary"]["end_tokens"], info["vocabulary"]["chat_template"]) == ([tiny.END], tiny.TEMPLATE)
-    assert info["protocol_versions"] == [1, 2] and info["limits"]["frame_bytes"] == m.MAX_FRAME
+    assert info["protocol_versions"] == [2] and info["limits"]["frame_bytes"] == m.MAX_FRAME
 
 
 def test_a_bad_frame_ends_only_its_own_request(pair, slow):
@@ -78,8 +86,6 @@ def test_a_bad_frame_ends_only_its_own_request(pair, slow):
         )
         next(bystander)
         for frames, code in [
-            ([b""], Code.MALFORMED),
-            (["text"], Code.MALFORMED),
             ([b"\x01\x09"], Code.UNSUPPORTED_VERSION),
             ([open_frame(url, target=1)], Code.WRONG_TARGET),
             ([open_frame(url), b"\x02\x01\x81\x00"], Code.MALFORMED),
@@ -94,7 +100,7 @@ def test_a_bad_frame_ends_only_its_own_request(pair, slow):
 
 def test_a_hang_up_ends_its_request(slow):
     async def hang_up(url, frame):
-        async with aiohttp.ClientSession() as session, session.ws_connect(f"{url}/v1/generate") as socket:
+        async with aiohttp.ClientSession() as session, connect(session, url) as socket:
             await socket.send_bytes(frame)
             await socket.receive()
 
@@ -104,17 +110,12 @@ def test_a_hang_up_ends_its_request(slow):
         assert metric(url, "sqs_active_requests") == 0
 
 
-def test_an_idle_connection_is_told_so(slow):
-    with serving(slow, idle_s=0.1, open_s=0.1) as url:
-        assert exchange(url, []).code == exchange(url, [open_frame(url)]).code == Code.IDLE
-
-
 def test_resuming_replaces_the_old_request(cloud):
     async def talk(frame):
-        async with aiohttp.ClientSession() as session, session.ws_connect(f"{cloud}/v1/generate") as old:
+        async with aiohttp.ClientSession() as session, connect(session, cloud) as old:
             await old.send_bytes(frame)
             await old.receive()
-            async with session.ws_connect(f"{cloud}/v1/generate") as new:
+            async with connect(session, cloud) as new:
                 await new.send_bytes(frame)
                 return await last_words(old), CODEC.decode((await new.receive()).data)
 
@@ -122,21 +123,12 @@ def test_resuming_replaces_the_old_request(cloud):
     assert failure.code == Code.REPLACED and isinstance(ready, m.Ready)
 
 
-def test_limits_on_connections_say_when_to_retry(slow):
-    async def statuses(url):
-        found = []
-        async with aiohttp.ClientSession() as session:
-            for key in "aabc":
-                try:
-                    found.append(
-                        await session.ws_connect(f"{url}/v1/generate", headers={"Authorization": f"Bearer {key}"})
-                    )
-                except aiohttp.WSServerHandshakeError as error:
-                    found.append((error.status, error.headers["Retry-After"]))
-        return found[1::2]
-
-    with serving(slow, keys=list("abc"), connections=2, requests_per_key=1) as url:
-        assert asyncio.run(statuses(url)) == [(429, "1"), (503, "1")]
+def test_a_verifier_at_its_limit_of_connections_says_when_to_retry(slow):
+    with verifier(slow, connections=1) as site:
+        site.connect().hold()
+        with pytest.raises(aiohttp.WSServerHandshakeError) as caught:
+            site.connect()
+    assert (caught.value.status, caught.value.headers["Retry-After"]) == (503, "1")
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,15 @@
 """The four guarantees of docs/method.md, as properties."""
 
+from dataclasses import replace
+
 import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from scipy.stats import binomtest
 
-from cloud_verifier.engine.batcher import Batcher, run_pass
-from cloud_verifier.engine.caches import Caches
 from cloud_verifier.engine.costs import PassCosts
-from cloud_verifier.engine.request import Request
-from parts.tables import TableBackend, opening
+from cloud_verifier.engine.engine import Engine
+from parts.tables import TableBackend, opening, run_pass
 from sqs_core.method import noise
 from sqs_core.method.lattice import MAX_SUPPORT, Proposal, quantise
 from sqs_core.method.sparsify import Conformal, TopK, dropped_mass
@@ -62,14 +62,14 @@ def test_skipping_the_sort_changes_nothing(q, resolution):
 def rejections_by_the_verifier(p, lattice, runs):
     """Rounds of one token, each drawn as an edge draws it, and sent as a frame to the real engine."""
     backend = TableBackend(lambda text: np.log(p), Vocabulary(len(p), ""))
-    batcher = Batcher(backend, PassCosts({1: 1, 2: 1}), Caches(backend, 2**20, 0, backend.release))
+    engine = Engine(backend, PassCosts({1: 1, 2: 1}))
     opened = opening(len(p), 2 * runs + 1, resolution=lattice.resolution)
-    batcher.add(request := Request(opened, backend.info, Mode.ROUNDS))
+    request = engine.admit(replace(opened, mode=Mode.ROUNDS))
     rejections = 0
     for _ in range(runs):
         token = lattice.sample(noise.round_key(opened.seed, noise.Purpose.DRAFT, noise.text_hash(request.tokens)))
-        request.receive(request.codec.encode(Draft(len(request.tokens) % 256, (Proposal(token, lattice),))), 0)
-        batcher.commit(batch := batcher.next_batch(0), run_pass(backend, batch), 1, 0)
+        request.take(Draft(len(request.tokens) % 256, (Proposal(token, lattice),)), 0)
+        run_pass(engine)
         rejections += request.unsent.pop().accepted == 0
     return rejections
 

@@ -9,7 +9,7 @@ import pytest
 from scipy.stats import chisquare
 from tokenizers import Tokenizer, decoders, models
 
-from cloud_verifier.engine.batcher import Batcher
+from cloud_verifier.engine.selection import HintSelector
 from edge_runtime.options import Options
 from parts.tables import FAST_DRAFT, TableBackend, TableDraft, opening
 from parts.trees import BatchedTableBackend
@@ -81,15 +81,15 @@ def test_top_k_and_top_p_come_after_the_mask():
 def test_the_test_catches_a_mask_that_is_off_by_one_row(scheme, stays_valid, monkeypatch):
     """If a row keeps its own mask as well, every answer still fits the grammar, and only their counts are wrong."""
 
-    def next_batch(self, now, real=Batcher.next_batch):
-        for rows in (batch := real(self, now)).values():
+    def add_hints(self, batch, real=HintSelector.add_hints):
+        real(self, batch)
+        for rows in batch.values():
             if rows.mask is not None:
                 shifted = rows.mask[[0, *rows.parents[1:]]]
                 both = shifted & rows.mask
                 rows.mask = np.where(both, both, rows.mask) if stays_valid else shifted
-        return batch
 
-    monkeypatch.setattr(Batcher, "next_batch", next_batch)
+    monkeypatch.setattr(HintSelector, "add_hints", add_hints)
     if stays_valid:
         assert 0 < p_value(scheme) < 1e-6
     else:

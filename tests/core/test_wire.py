@@ -5,13 +5,11 @@ from itertools import combinations
 from typing import get_args
 
 import pytest
-from frozen.v1.frames import CODES
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from parts.frames import GOLDEN, GOLDEN_2, GOLDEN_LOGPROBS, SIZES, bits
+from parts.frames import CODES, GOLDEN, GOLDEN_LOGPROBS, SIZES, bits
 from parts.running import ROOT
-from sqs_core.errors import InputError
 from sqs_core.method.lattice import Lattice, Proposal
 from sqs_core.method.sampling import MAX_BIASES, Sampling
 from sqs_core.wire import messages as m
@@ -20,52 +18,39 @@ from sqs_core.wire.codec import Codec, is_last
 from sqs_core.wire.combinatorial import paper_bits, proposal_bits, rank, unrank, write_proposal
 from sqs_core.wire.errors import Code, ProtocolError
 
-CODECS = {version: Codec(*SIZES, version) for version in (1, 2)}
-FRAMES = {(1, name): frame for name, frame in GOLDEN.items()} | {(2, name): frame for name, frame in GOLDEN_2.items()}
-FRAMES |= {(2, name): frame for name, frame in GOLDEN_LOGPROBS.items()}
-WITH_LOGPROBS = Codec(*SIZES, 2, logprobs=2)
+CODEC = Codec(*SIZES)
+WITH_LOGPROBS = Codec(*SIZES, logprobs=2)
+FRAMES = GOLDEN | GOLDEN_LOGPROBS
 
 
-def codec_of(version, name):
-    return WITH_LOGPROBS if name in GOLDEN_LOGPROBS else CODECS[version]
+def codec_of(name):
+    return WITH_LOGPROBS if name in GOLDEN_LOGPROBS else CODEC
 
 
-@pytest.mark.parametrize(("version", "name"), FRAMES)
-def test_golden_frames_in_both_directions(version, name):
-    message, fields = FRAMES[version, name]
-    assert codec_of(version, name).encode(message).hex() == bits(fields).hex()
-    assert codec_of(version, name).decode(bits(fields)) == message
+@pytest.mark.parametrize("name", FRAMES)
+def test_golden_frames_in_both_directions(name):
+    message, fields = FRAMES[name]
+    assert codec_of(name).encode(message).hex() == bits(fields).hex()
+    assert codec_of(name).decode(bits(fields)) == message
     assert is_last(bits(fields)) == (isinstance(message, m.Failure) or bool(getattr(message, "finish", False)))
 
 
 def test_the_documented_examples_are_the_golden_frames():
     text = (ROOT / "docs/protocol.md").read_text(encoding="utf-8")
-    examples = {
-        (int(version), name): bytes.fromhex(digits)
-        for name, versions, digits in re.findall(r"```hex (\w+) ([12,]+)\n([^`]+)```", text)
-        for version in versions.split(",")
-    }
-    assert examples == {key: bits(fields) for key, (_, fields) in FRAMES.items() if " " not in key[1]}
+    examples = {name: bytes.fromhex(digits) for name, digits in re.findall(r"```hex (\w+)\n([^`]+)```", text)}
+    assert examples == {name: bits(fields) for name, (_, fields) in FRAMES.items() if " " not in name}
 
 
 def test_every_type_of_message_has_a_golden_frame():
-    assert {type(message) for message, _ in GOLDEN_2.values()} == set(get_args(m.Message))
-    assert {type(message) for message, _ in GOLDEN.values()} == set(get_args(m.Message)) - {m.Cancel, m.Prediction}
-
-
-@pytest.mark.parametrize("name", ["Cancel", "Prediction"])
-def test_version_1_refuses_the_newer_messages(name):
-    with pytest.raises(ProtocolError, match="no message of type"):
-        CODECS[1].decode(bits(GOLDEN_2[name][1]))
+    assert {type(message) for message, _ in GOLDEN.values()} == set(get_args(m.Message))
 
 
 @pytest.mark.parametrize(
     ("name", "index", "field", "code", "words"),
     [
-        ("Open", -5, (0b10011, 8), Code.INVALID_REQUEST, "newer feature"),
+        ("Open", -5, (0b100011, 8), Code.INVALID_REQUEST, "newer feature"),
         ("Open", -4, (0, 64), Code.MALFORMED, "the scope"),
         ("Hints with the farthest parent", 4, (257, 9), Code.MALFORMED, "parent"),
-        ("Tokens", -1, (6, 3), Code.MALFORMED, "a source"),
         ("GrammarOpen", -6, (0, 24), Code.MALFORMED, "the grammar's length"),
         ("GrammarOpen", -6, (m.MAX_GRAMMAR + 1, 24), Code.INVALID_REQUEST, "over the limit"),
         ("GrammarOpen", -5, (0xFF, 88), Code.MALFORMED, "not UTF-8"),
@@ -80,33 +65,26 @@ def test_version_1_refuses_the_newer_messages(name):
         ("Prediction", -1, (1000, 10), Code.MALFORMED, "a token"),
     ],
 )
-def test_version_2_refuses_a_field_past_its_range(name, index, field, code, words):
-    fields = list(FRAMES[2, name][1])
+def test_a_field_past_its_range_is_refused(name, index, field, code, words):
+    fields = list(FRAMES[name][1])
     fields[index] = field
     with pytest.raises(ProtocolError, match=words) as caught:
-        codec_of(2, name).decode(bits(fields))
+        codec_of(name).decode(bits(fields))
     assert caught.value.code == code
 
 
-@pytest.mark.parametrize("asked", [{"grammar": 'start: "a"'}, {"logprobs": 0}])
-def test_version_1_does_not_drop_what_would_change_the_answer(asked):
-    with pytest.raises(InputError, match="upgrade sqs-sd"):
-        CODECS[1].encode(replace(GOLDEN["Open"][0], **asked))
-
-
 def test_the_longest_open_and_prediction_fit_a_frame():
-    codec = Codec(m.MAX_VOCABULARY, version=2)
+    codec = Codec(m.MAX_VOCABULARY)
     sampling = Sampling(1, 1, 0.5, 0.5, 2, 1, 1, tuple((token, 1.0) for token in range(MAX_BIASES)))
     tokens = (m.MAX_VOCABULARY - 1,) * (m.MAX_TEXT - 1)
     sizes = {"vocabulary": m.MAX_VOCABULARY, "max_length": m.MAX_TEXT}
-    longest = replace(GOLDEN_2["Open"][0], tokens=tokens, sampling=sampling, **sizes)
+    longest = replace(GOLDEN["Open"][0], tokens=tokens, sampling=sampling, **sizes)
     for message in (longest, m.Prediction(tokens[: m.MAX_PREDICTION])):
         assert codec.decode(codec.encode(message)) == message
 
 
 def test_failures_keep_their_codes():
     assert {name: Code[name.upper()] for name in CODES} == CODES
-    assert Code.CANCELLED == 13
 
 
 def test_ranks_count_subsets_in_colexicographic_order():
@@ -159,7 +137,7 @@ def damaged_frames(draw):
 @settings(max_examples=1500)
 @given(damaged_frames() | st.binary(max_size=12))
 def test_any_bytes_are_refused_or_encode_back_to_themselves(frame):
-    for codec in (*CODECS.values(), WITH_LOGPROBS):
+    for codec in (CODEC, WITH_LOGPROBS):
         try:
             message = codec.decode(frame)
         except ProtocolError as error:
@@ -168,18 +146,12 @@ def test_any_bytes_are_refused_or_encode_back_to_themselves(frame):
             assert codec.encode(message) == frame
 
 
-@pytest.mark.parametrize("version", CODECS)
-def test_a_newer_version_says_what_to_upgrade(version):
+def test_a_newer_version_says_what_to_upgrade():
     with pytest.raises(ProtocolError, match="upgrade sqs-sd on the verifier"):
-        CODECS[version].decode(bytes([1, m.VERSION + 1]) + b"anything")
+        CODEC.decode(bytes([1, m.VERSION + 1]) + b"anything")
 
 
 def test_the_papers_cost():
     expected = math.log2(math.comb(49152, 8)) + math.log2(math.comb(107, 7))
     assert paper_bits(8, 49152, 100, sends_size=False) == pytest.approx(expected)
     assert paper_bits(8, 49152, 100, sends_size=True) == pytest.approx(expected + 16)
-
-
-def test_a_hint_fits_32_bits_at_the_largest_vocabulary():
-    frames = [Codec(m.MAX_VOCABULARY).encode(m.Hints(0, (m.Hint(255, 2**19 - 1, 15),) * n)) for n in (8, 16)]
-    assert len(frames[1]) - len(frames[0]) <= 32  # Eight hints' bytes are one hint's bits.

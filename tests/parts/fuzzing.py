@@ -8,13 +8,17 @@ from pathlib import Path
 import numpy as np
 from tokenizers import Tokenizer, decoders, models
 
-from cloud_verifier.engine.batcher import run_pass
+from cloud_verifier.engine.caches import Caches
+from cloud_verifier.engine.costs import PassCosts
+from cloud_verifier.engine.engine import Engine
+from cloud_verifier.engine.hints.memory import HintMemory
 from cloud_verifier.engine.masks import Masker
 from cloud_verifier.serving.conversation import Conversation, Shared
 from cloud_verifier.serving.limits import Limits
+from cloud_verifier.serving.mask_pool import MaskPool
 from cloud_verifier.serving.metrics import Metrics
 from cloud_verifier.serving.scheduler import Scheduler
-from parts.frames import GOLDEN, GOLDEN_2, SIZES, bits
+from parts.frames import GOLDEN, SIZES, bits
 from parts.tables import TableBackend
 from sqs_core.errors import InputError
 from sqs_core.model.vocabulary import Vocabulary
@@ -28,79 +32,84 @@ TOKENIZER = Tokenizer(models.BPE({str(token): token for token in range(SIZES[0] 
 TOKENIZER.decoder = decoders.ByteLevel()
 TOKENIZER.add_special_tokens(["<end>"])
 MASKER = Masker(TOKENIZER.to_str(), BACKEND.info.vocabulary)
-LIMITS = Limits(cache_bytes=2**20, kept_caches=2, hint_frames_per_s=8)
+LIMITS = Limits(hint_frames_per_s=8)
 METRICS = Metrics()
 PASS = b""  # In a script, an empty frame stands for a pass, after which the edge reads all that has come.
 
 
-def open_frame(version, mode, **changes):
-    return Codec(*SIZES, version).encode(replace(GOLDEN["Open"][0], target=0, mode=mode, **changes))
+def open_frame(mode, **changes):
+    return Codec(*SIZES).encode(replace(GOLDEN["MinimalOpen"][0], target=0, mode=mode, resolution=SIZES[1], **changes))
 
 
-def script(version, *frames):
-    """The first byte's lowest bit picks the version. Each frame has a byte of length before it."""
-    return bytes([version - 1]) + b"".join(bytes([len(frame)]) + frame for frame in frames)
+def script(*frames):
+    """Each frame has a byte of length before it."""
+    return b"".join(bytes([len(frame)]) + frame for frame in frames)
 
 
-def seeds(version, golden):
-    draft, hints, alone = (bits(golden[name][1]) for name in ("Draft", "Hints", "Alone"))
-    rounds = open_frame(version, m.Mode.ROUNDS)
-    yield script(version, rounds, draft, PASS, alone, PASS, hints, PASS, PASS)
-    yield script(version, open_frame(version, m.Mode.STREAM), hints, PASS, hints, PASS, PASS, PASS)
-    for _, fields in golden.values():
-        yield script(version, rounds, PASS, bits(fields), PASS)
-    if version > 1:
-        cancel, prediction = (bits(golden[name][1]) for name in ("Cancel", "Prediction"))
-        hinted = open_frame(version, m.Mode.STREAM, cloud_hints=True, scope=9, repeatable=False)
-        short = open_frame(version, m.Mode.EITHER, cloud_hints=True, max_length=5)
-        yield script(version, hinted, prediction, PASS, hints, PASS, PASS, cancel, hinted, PASS, PASS, PASS)
-        yield script(version, short, PASS, PASS, hints, cancel, prediction, rounds, draft, PASS, cancel, cancel, PASS)
-        yield script(version, rounds, cancel, hinted, short, prediction, PASS, PASS, rounds, hints, draft, hinted, PASS)
-        masked = {"grammar": 'start: /[56]/ "17" /[0-9]{2,9}/', "logprobs": 2, "cloud_hints": True}
-        yield script(version, open_frame(version, m.Mode.STREAM, **masked), PASS, hints, PASS, PASS, PASS, PASS)
-        yield script(version, open_frame(version, m.Mode.ROUNDS, **masked), draft, PASS, alone, PASS, hints, PASS)
-        yield script(version, open_frame(version, m.Mode.STREAM, grammar="start: other"), PASS, hinted, PASS)
+def seeds():
+    names = "Draft", "Hints", "Alone", "Cancel", "Prediction"
+    draft, hints, alone, cancel, prediction = (bits(GOLDEN[name][1]) for name in names)
+    rounds = open_frame(m.Mode.ROUNDS)
+    hinted = open_frame(m.Mode.STREAM, cloud_hints=True, scope=9)
+    short = open_frame(m.Mode.EITHER, cloud_hints=True, max_length=5)
+    masked = {"grammar": 'start: /[56]/ "17" /[0-9]{2,9}/', "logprobs": 2, "cloud_hints": True}
+    yield script(rounds, draft, PASS, alone, PASS, hints, PASS, PASS)
+    yield script(open_frame(m.Mode.STREAM), hints, PASS, hints, PASS, PASS, PASS)
+    yield script(hinted, prediction, PASS, hints, PASS, PASS, cancel, hinted, PASS, PASS, PASS)
+    yield script(short, PASS, PASS, hints, cancel, prediction, rounds, draft, PASS, cancel, cancel, PASS)
+    yield script(rounds, cancel, hinted, short, prediction, PASS, PASS, rounds, hints, draft, hinted, PASS)
+    yield script(open_frame(m.Mode.STREAM, **masked), PASS, hints, PASS, PASS, PASS, PASS)
+    yield script(open_frame(m.Mode.ROUNDS, **masked), draft, PASS, alone, PASS, hints, PASS)
+    yield script(open_frame(m.Mode.STREAM, grammar="start: other"), PASS, hinted, PASS)
+    for _, fields in GOLDEN.values():
+        yield script(rounds, PASS, bits(fields), PASS)
 
 
-SEEDS = [*seeds(1, GOLDEN), *seeds(2, GOLDEN_2)]
+SEEDS = [*seeds()]
 
 
 class SteppedScheduler(Scheduler):
     """Runs a pass when it is told to, with no thread."""
 
+    def __init__(self):
+        self.engine = Engine(BACKEND, PassCosts({1: 1, 9: 1.1}), Caches(BACKEND, 2**20, 2), HintMemory(2**20))
+        super().__init__(BACKEND, [self.engine], MaskPool("", BACKEND.info.vocabulary, 1), METRICS)
+
+    def new_conversation(self):
+        return Conversation(Shared(BACKEND.info, LIMITS, self, METRICS), 0, lambda: None, 0)
+
     def step(self):
-        (batcher,) = self._batchers
-        for request, job in batcher.mask_jobs():
+        engine = self.engine
+        for request, job in engine.mask_jobs():
             try:
                 request.take_masks(MASKER.run(job))
             except InputError as error:
-                self.fail(request, ProtocolError(Code.INVALID_REQUEST, str(error)))
+                self.end(request, ProtocolError(Code.INVALID_REQUEST, str(error)))
             MASKER.forget([job.request])
-        if batch := batcher.next_batch(0):
-            batcher.commit(batch, run_pass(BACKEND, batch), 1, 0)
-            self._end_finished(batcher, batch, {})
-            batcher.learn()
-        assert len(batcher.requests) <= 1
-        for request in batch:
-            assert len(request.tokens) <= request.opening.max_length and cache_is_sound(request)
-        return batcher
+        if plan := engine.plan(0):
+            plan.run()
+            engine.commit(plan, 1, 0)
+            assert not plan.failures
+            for request in plan.batch:
+                assert len(request.tokens) <= request.opening.max_length and cache_is_sound(request)
+        assert len(engine.requests) <= 1
+        return engine
 
 
 def converse(data):
     """Return how many tokens were committed. Any exception is a failure, as is an Open with no last frame, or two."""
-    version = 1 + (data[0] & 1 if data else 0)
     frames = []
-    at = 1
+    at = 0
     while at < len(data):
         frames.append(data[at + 1 : at + 1 + data[at]])
         at += 1 + data[at]
     for frame in frames:
-        for codec in (Codec(*SIZES, version), Codec(m.MAX_VOCABULARY, 1024, version)):
+        for codec in (Codec(*SIZES), Codec(m.MAX_VOCABULARY, 1024)):
             with suppress(ProtocolError):
                 assert codec.encode(codec.decode(frame)) == frame
 
-    scheduler = SteppedScheduler(BACKEND, {1: 1, 9: 1.1}, LIMITS, METRICS, keys=0)
-    conversation = Conversation(Shared(BACKEND.info, LIMITS, scheduler, METRICS), 0, version, lambda: None, 0)
+    scheduler = SteppedScheduler()
+    conversation = scheduler.new_conversation()
     replies = []
     try:
         for frame in frames:
@@ -114,17 +123,17 @@ def converse(data):
     else:
         conversation.fail(ProtocolError(Code.UNAVAILABLE, "the verifier is stopping"), 0)
         replies += iter(lambda: conversation.next_frame(0), None)
-        check_replies(replies, 1 if version == 1 else sum(type_of(frame) is m.Open for frame in frames))
+        check_replies(replies, sum(type_of(frame) is m.Open for frame in frames))
     assert conversation.idle and not scheduler.step().requests
 
-    assert all(survives(reply, version) for reply in replies)
+    assert all(survives(reply) for reply in replies)
     return scheduler.step().totals.tokens
 
 
-def survives(reply, version):
+def survives(reply):
     """Whether it decodes to what encodes to it again, with or without log-probabilities."""
     for logprobs in (None, m.MAX_LOGPROBS):
-        codec = Codec(*SIZES, version, logprobs)
+        codec = Codec(*SIZES, logprobs)
         with suppress(ProtocolError):
             return codec.encode(codec.decode(reply)) == reply
     return False

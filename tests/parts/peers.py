@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import aiohttp
 
+from cloud_verifier.engine.hints.sources import VERIFIER_SOURCES
 from cloud_verifier.serving.limits import Limits
 from cloud_verifier.serving.server import Verifier
 from parts import tiny
@@ -20,10 +21,9 @@ from sqs_core.wire.codec import Codec, is_last
 class Peer:
     """A raw WebSocket that a test drives step by step."""
 
-    def __init__(self, site, key):
+    def __init__(self, site, key, protocols):
         async def connect():
             session = await site.stack.enter_async_context(aiohttp.ClientSession())
-            protocols = ["sqs.9", m.SUBPROTOCOL]
             headers = {"Authorization": f"Bearer {key}"}
             return await session.ws_connect(
                 f"{site.url}/v1/generate", protocols=protocols, headers=headers, autoping=False
@@ -76,14 +76,14 @@ class Peer:
 
 
 @contextmanager
-def verifier(backend, **limits):
+def verifier(backend, sources=VERIFIER_SOURCES, **limits):
     with background() as there:
         served = Verifier(Limits(**limits), Keys(["a", "b"]))
 
         async def start():
             url = await there.stack.enter_async_context(listening(served.app, "127.0.0.1", 0))
             there.stack.push_async_callback(served.stop)
-            return url, await served.load(lambda: backend)
+            return url, await served.load(lambda: backend, sources)
 
         url, info = there.call(start())
         ids = iter(range(1, 10**6))
@@ -93,7 +93,7 @@ def verifier(backend, **limits):
             return replace(first, **{"request_id": next(ids)} | changes)
 
         site = SimpleNamespace(**vars(there), url=url, info=info, verifier=served, open=make_open, peers=[])
-        site.connect = lambda key="a": Peer(site, key)
+        site.connect = lambda key="a", protocols=("sqs.9", m.SUBPROTOCOL): Peer(site, key, protocols)
         site.get = lambda route: fetch(f"{url}/{route}", headers={"Authorization": "Bearer a"}).text
         site.metric = lambda name, **labels: metric(url, name, {"Authorization": "Bearer a"}, **labels)
         yield site

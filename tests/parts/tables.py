@@ -125,3 +125,11 @@ def scripted(size, script, prompt_length=1):
         return row
 
     return logits
+
+
+def run_pass(engine, now=0):
+    """Plan, run and commit the engine's next pass, which lasts as long as the engine expects. Return its batch."""
+    plan = engine.plan(now)
+    plan.run()
+    engine.commit(plan, engine.costs.seconds(sum(len(rows.tokens) for rows in plan.batch.values())), now)
+    return plan.batch

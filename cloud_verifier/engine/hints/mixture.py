@@ -1,232 +1,170 @@
-"""One request's hints from every source, as one tree."""
+"""One request's hints from any number of sources, as one tree."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
-from cloud_verifier.engine.hints import odds
-from cloud_verifier.engine.hints.draft import Claims, DraftHints
-from cloud_verifier.engine.hints.matches import NO_MATCH, TAIL, Match, PredictionIndex, Tail, TextIndex, tail_of
 from cloud_verifier.engine.hints.memory import ScopeMemory
-from cloud_verifier.engine.hints.odds import Evidence, count_class, length_class
-from cloud_verifier.engine.hints.ranking import Children, Offer
+from cloud_verifier.engine.hints.odds import Odds
+from cloud_verifier.engine.hints.ranking import Children, HintTree
+from cloud_verifier.engine.hints.source import TAIL, Evidence, Forecast, HintSource, Prefix, RowTop, tail_of
 from sqs_core.method.noise import GAMMA, mix
-from sqs_core.method.sampling import Floats, Ids
-from sqs_core.wire.messages import Open, Source
+from sqs_core.method.sampling import Sampling
+from sqs_core.wire.messages import Source
 
-TOP = 8  # Tokens that are asked of each scored row.
-Top = tuple[int, int, Ids, Floats]  # A row's last two tokens, its likeliest next, and their ln p.
-
-_EXPECTED_ANSWER = 2048  # Tokens. The index of a longer answer loses more to collisions.
-_KEPT_PROMPT = 256  # Tokens of a prompt's end that go into the history,
-_KEPT_TEXT = 8192  # and of the whole text's.
-_LEAST_TOP = 0.01  # A row's tokens below this probability are not kept.
-_CERTAIN = 16  # Beside a match this long, other evidence is not worth looking up.
-_VAGUE = 0.09  # Evidence that spreads over many tokens seldom gives one a greater chance than this.
-_RUNNER_UP_FACTOR = 2.5  # A token that lost to the last one is this much likelier to come next.
+_DECISIVE_ODDS = 12  # Skip weak evidence once some is this strong, such as a long match: it rarely changes the result.
 _NOISE_BITS = 10  # The high bits of a token's hash that stand for its noise.
 _NOISE_WEIGHT = 0.35  # For each unit of temperature, up to 1.
-_MOST_LUCK = 1.7  # Few tokens gain more than this factor from their noise, so those further behind are not hashed.
-_MAX_CLAIMED = 0.93  # However sure the draft is, a long match may still outweigh it.
+_MAX_NOISE_FACTOR = 1.7  # Few tokens gain more than this from their noise, so those further behind are not hashed.
+_MAX_FORECAST = 0.93  # However sure a draft is, a long match may still outweigh it.
 
 
-class _Node:
-    """A text: the committed one, or that and some hints."""
-
-    __slots__ = ("chances", "children", "depth", "draft", "evidence", "history", "prediction", "tail", "text")
-
-    def __init__(self, tail: Tail, depth: int, draft: int, text: Match, prediction: Match, history: Match) -> None:
-        self.tail = tail
-        self.depth = depth
-        self.draft = draft  # Its node among the edge's hints.
-        self.text = text
-        self.prediction = prediction
-        self.history = history
-        self.evidence: list[Evidence] = []
-        self.chances: dict[int, float] | None = None  # Of what the cloud's sources offered under it, once asked.
-        self.children: dict[int, _Node] = {}
+@dataclass(eq=False, slots=True)
+class _Branch(Prefix):
+    states: list[Any]  # For each source.
+    children: dict[int, "_Branch"]
+    evidence: list[Evidence] | None = None  # This and the next two are set when its children are first ranked.
+    from_evidence: Collection[int] = ()  # The tokens that would have been offered with no forecast.
+    forecasts: Sequence[tuple[int, Forecast]] = ()  # Each after the index of its source.
 
 
 class Mixture:
-    def __init__(self, opening: Open, text: list[int], draft: DraftHints, memory: ScopeMemory) -> None:
-        """`text` is the request's own list, which grows before each `commit`."""
-        self._prompt_length = opening.prompt_length
-        self._draft = draft
+    def __init__(
+        self, sources: Sequence[HintSource], text: Sequence[int], sampling: Sampling, memory: ScopeMemory
+    ) -> None:
+        self.sources = sources
         self._memory = memory
-        self._text = TextIndex(text, min(opening.max_length, len(text) + _EXPECTED_ANSWER))
-        self._prediction: PredictionIndex | None = None
-        sampling = opening.sampling
-        self._luck = _luck(0 if sampling.top_k == 1 else round(_NOISE_WEIGHT * min(sampling.temperature, 1), 2))
+        self._odds = memory.table(Odds)
+        weight = 0 if sampling.top_k == 1 else round(_NOISE_WEIGHT * min(sampling.temperature, 1), 2)
+        self._noise_factors = _noise_factors(weight)
         self._keys: Sequence[int] = ()
-        self._thorough = True
-        self._root = _Node(tail_of(text, len(text)), 0, draft.root, NO_MATCH, NO_MATCH, NO_MATCH)
-        self._outcomes: list[tuple[_Node, int]] = []  # Nodes with the token that followed, and
-        self._tops: list[Top] = []  # scored rows. Both wait for `learn`.
-        self._runners_up: list[int] = []  # The likeliest tokens that lost to the text's last one.
+        self._use_weak_evidence = True
+        self._root = _Branch(tail_of(text, len(text)), len(text), [source.start for source in sources], {})
+        self._outcomes: list[tuple[list[Evidence], int]] = []  # Each with the token that came. They wait for `learn`.
 
-    def predict(self, tokens: Sequence[int]) -> None:
-        self._prediction = PredictionIndex(tokens)
-        self._root.prediction = PredictionIndex.START
-        self._root.children.clear()  # Their matches were in an earlier prediction.
-
-    def offer(self, limit: int, branching: bool, thorough: bool, keys: Sequence[int]) -> Offer:
-        """`keys` are the noise keys of the next `limit` positions. Weak evidence counts only if `thorough`."""
+    def tree(self, max_hints: int, branching: bool, use_weak_evidence: bool, keys: Sequence[int]) -> HintTree:
+        """`keys` are the noise keys of the next `max_hints` positions."""
         self._keys = keys
-        self._thorough = thorough
-        return Offer(self._root, self._child, self._children, limit, branching)
+        self._use_weak_evidence = use_weak_evidence
+        return HintTree(self._root, self._child, self._children, max_hints, branching)
 
-    def commit(self, tokens: Sequence[int], tops: Sequence[Top]) -> tuple[Source, ...]:
-        """Move on, and return the source of each token but the last. `tops` ends with the row that drew that one."""
+    def commit(self, tokens: Sequence[int], tops: Sequence[RowTop]) -> tuple[Source, ...]:
+        """Move the root down, and return the source of each token but the last, which no row had guessed."""
         node = self._root
-        sources = []
+        credits = []
         for token in tokens[:-1]:
-            sources.append(self._source(node, token))
-            self._outcomes.append((node, token))
+            credits.append(self._credit(node, token))
+            if node.evidence:
+                self._outcomes.append((node.evidence, token))
             node = self._child(node, token)
-        self._outcomes.append((node, tokens[-1]))
-        self._root = self._new_node(node, tokens[-1], 0)
-        self._tops += tops
-        self._runners_up = [token for token in tops[-1][2].tolist() if token != tokens[-1]] if tops else []
-        return tuple(sources)
+        if node.evidence:
+            self._outcomes.append((node.evidence, tokens[-1]))
+        self._root = self._follow(node, tokens[-1])
+        for source in self.sources:
+            source.commit(tokens, tops)
+        return tuple(credits)
 
-    def learn(self, most: int) -> None:
-        """Take in what has been committed, and index up to `most` more tokens of the text and of the prediction."""
-        memory = self._memory
-        for node, token in self._outcomes:
-            if node.chances is not None:
-                memory.odds.learn(node.evidence, token)
-        for before, last, ids, log_probabilities in self._tops:
-            memory.followers.learn(memory.number, before, last, _shares(ids, log_probabilities))
+    def learn(self, max_tokens: int) -> None:
+        self._odds = self._memory.table(Odds)
+        for evidence, token in self._outcomes:
+            self._odds.learn(evidence, token)
         self._outcomes.clear()
-        self._tops.clear()
-        self._text.index(most)
-        if self._prediction:
-            self._prediction.index(most)
+        for source in self.sources:
+            source.learn(max_tokens)
 
     def end(self) -> None:
         self.learn(0)
-        text = self._text.tokens
-        if self._memory.history and len(text) > self._prompt_length:
-            first = max(0, self._prompt_length - _KEPT_PROMPT, len(text) - _KEPT_TEXT)
-            self._memory.history.add(self._memory.number, text[first:])
+        for source in self.sources:
+            source.end()
 
-    def _source(self, node: _Node, token: int) -> Source:
-        """The draft is credited only with what the cloud's sources would not have offered by themselves."""
-        if not node.chances or token not in node.chances:
-            return Source.DRAFT
-        by_kind = self._memory.odds.by_kind
-        shares = [(by_kind[kind] * weights.get(token, 0) / weight, kind) for kind, weights, weight in node.evidence]
-        return odds.SOURCES[max(shares)[1]] if shares else Source.ROWS
+    def _credit(self, node: _Branch, token: int) -> Source:
+        """A draft is credited only with what the evidence, which costs no model step, would not have offered."""
+        if node.evidence and token in node.from_evidence:
+            strongest = max(node.evidence, key=lambda each: self._odds[each[0]] * each[1].get(token, 0) / each[2])
+            return strongest[0].source
+        named = (index for index, (probabilities, _) in node.forecasts if token in probabilities)
+        return self.sources[next(named, 0)].credit
 
-    def _child(self, parent: _Node, token: int) -> _Node:
+    def _child(self, parent: _Branch, token: int) -> _Branch:
         if (node := parent.children.get(token)) is None:
-            node = parent.children[token] = self._new_node(parent, token, parent.depth + 1)
+            node = parent.children[token] = self._follow(parent, token)
         return node
 
-    def _new_node(self, parent: _Node, token: int, depth: int) -> _Node:
-        tail = (token, *parent.tail[: TAIL - 1])
-        memory = self._memory
-        text = self._text.follow(parent.text, tail)
-        prediction = self._prediction.follow(parent.prediction, tail) if self._prediction else NO_MATCH
-        history = memory.history.follow(memory.number, parent.history, tail) if memory.history else NO_MATCH
-        node = _Node(tail, depth, self._draft.child(parent.draft, token), text, prediction, history)
-        _add_match(node.evidence, self._text.tokens, parent.text, text, odds.TEXT, odds.TEXT_RESUMED)
-        if self._prediction:
-            kinds = odds.PREDICTION, odds.PREDICTION_RESUMED
-            _add_match(node.evidence, self._prediction.tokens, parent.prediction, prediction, *kinds)
-        if history[1] and memory.history and (after := memory.history.token(memory.number, history[0])) is not None:
-            node.evidence.append((odds.HISTORY + length_class(history[1]), {after: 1.0}, 1.0))
+    def _follow(self, parent: _Branch, token: int) -> _Branch:
+        node = _Branch((token, *parent.tail[: TAIL - 1]), parent.length + 1, [], {})
+        for source, state in zip(self.sources, parent.states, strict=True):
+            node.states.append(source.follow(state, node))
         return node
 
-    def _add_weaker_evidence(self, node: _Node, least: float) -> None:
-        followers = self._memory.followers
-        one, two = followers.after(self._memory.number, node.tail[1], node.tail[0])
-        seen = 0.0
-        if others := self._text.others(node.text, node.tail):
-            weight = sum(others.values())
-            node.evidence.append((odds.TEXT_OTHERS + count_class(weight), others, weight))
-        if one:
-            seen = sum(one.values())
-            node.evidence.append((odds.AFTER_ONE + count_class(seen), one, seen))
-        if two:
-            weight = sum(two.values())
-            node.evidence.append((odds.AFTER_TWO + count_class(weight), two, weight))
-        if least > _VAGUE:
-            return
-        if seen < 1.5 and (common := followers.after_new(self._memory.number)):
-            node.evidence.append((odds.AFTER_NEW + bool(one), common, sum(common.values())))
-        if self._runners_up and not node.depth:
-            node.evidence.append((odds.RUNNERS_UP, dict.fromkeys(self._runners_up, 1.0), len(self._runners_up)))
+    def _children(self, node: _Branch, min_probability: float, branching: bool) -> Children:
+        if node.evidence is None:
+            node.evidence = self._gather(node, min_probability)
+        scores, total = self._scores(node.evidence, self._keys[node.length - self._root.length], min_probability)
+        node.from_evidence = [token for token, score in scores.items() if score >= min_probability * total]
+        node.forecasts = forecasts = []
+        for index, source in enumerate(self.sources):
+            if forecast := source.forecast(node.states[index], node):
+                forecasts.append((index, forecast))
+                total += _add_forecast(scores, *forecast)
+        children = [(score / total, token) for token, score in scores.items()]
+        if branching or len(children) < 2:
+            return children
+        likely = [child for child in children if child[0] >= min_probability]
+        return [max(likely, key=lambda child: child[0] * (1 + self._outlook(node, child[1])))] if likely else ()
 
-    def _children(self, node: _Node, least: float, branching: bool) -> Children:
-        if self._thorough and node.chances is None and max(node.text[1], node.prediction[1]) < _CERTAIN:
-            self._add_weaker_evidence(node, least)
-        scores, total = self._scores(node, least)
-        node.chances = chances = {token: score / total for token, score in scores.items() if score >= least * total}
-        length = len(self._text.tokens) + node.depth
-        if found := self._draft.claims(node.draft, length, node.tail[0]):
-            chances = _with_draft(scores, total, *found)
-        if branching or not chances:
-            return zip(chances.values(), chances, strict=True)
-        best = max(chances, key=lambda token: chances[token] * (1 + self._draft.best_claim(node.draft, token)))
-        return [(chances[best], best)]
+    def _gather(self, node: _Branch, min_probability: float) -> list[Evidence]:
+        gathered = []
+        weak = self._use_weak_evidence
+        for source, state in zip(self.sources, node.states, strict=True):
+            for evidence in source.evidence(state, node, min_probability, weak):
+                gathered.append(evidence)
+                weak = weak and evidence[0].odds < _DECISIVE_ODDS
+        return gathered
 
-    def _scores(self, node: _Node, least: float) -> tuple[dict[int, float], float]:
-        """The odds of the tokens that may reach a chance of `least`, given their noise, and of all outcomes."""
-        by_kind = self._memory.odds.by_kind
+    def _scores(self, evidence: Sequence[Evidence], key: int, min_probability: float) -> tuple[dict[int, float], float]:
+        """The odds of the tokens that may reach `min_probability`, given their noise, and of all outcomes."""
         sums: dict[int, float] = {}
         total = 1.0
-        for kind, weights, weight in node.evidence:
-            total += by_kind[kind]
-            scale = by_kind[kind] / weight
+        for kind, weights, weight in evidence:
+            total += (odds := self._odds[kind])
+            scale = odds / weight
             for token, share in weights.items():
                 sums[token] = sums.get(token, 0.0) + share * scale
-        if not node.depth:
-            for token in self._runners_up:
-                if token in sums:
-                    total += (_RUNNER_UP_FACTOR - 1) * sums[token]
-                    sums[token] *= _RUNNER_UP_FACTOR
-        enough = least * total / _MOST_LUCK
-        key = self._keys[node.depth] + GAMMA
-        luck = self._luck
+        enough = min_probability * total / _MAX_NOISE_FACTOR
+        factors = self._noise_factors
         scores = {}
         for token, score in sums.items():
             if score >= enough:
-                scores[token] = lucky = score * luck[mix(key + token * GAMMA) >> 64 - _NOISE_BITS]
-                total += lucky - score
+                scores[token] = noisy = score * factors[mix(key + (token + 1) * GAMMA) >> 64 - _NOISE_BITS]
+                total += noisy - score
         return scores, total
 
-
-def _add_match(
-    evidence: list[Evidence], tokens: Sequence[int], before: Match, match: Match, kind: int, resumed_kind: int
-) -> None:
-    place, length, _ = match
-    if length:
-        evidence.append((kind + length_class(length), {tokens[place]: 1.0}, 1.0))
-    if before[1] > max(1, length) and before[0] + 1 < len(tokens):
-        evidence.append((resumed_kind + length_class(before[1]), {tokens[before[0] + 1]: 1.0}, 1.0))
-
-
-def _with_draft(scores: dict[int, float], total: float, claims: Claims, trust: float) -> dict[int, float]:
-    """Chances from the cloud's odds and the draft's claims, which already allow for the noise."""
-    claimed = sum(claims.values())
-    believed = min(claimed * trust, _MAX_CLAIMED)
-    draft_odds = believed / (1 - believed)
-    total += draft_odds
-    chances = {token: score / total for token, score in scores.items()}
-    for token, claim in claims.items():
-        chances[token] = chances.get(token, 0.0) + draft_odds * claim / claimed / total
-    return chances
+    def _outlook(self, node: _Branch, token: int) -> float:
+        """The largest probability that a draft gives under a child. A chain must choose, so it looks this far ahead."""
+        child = Prefix((token, *node.tail[: TAIL - 1]), node.length + 1)
+        best = 0.0
+        for index, _ in node.forecasts:
+            source = self.sources[index]
+            if forecast := source.forecast(source.follow(node.states[index], child), child):
+                best = max(best, max(forecast[0].values()) * forecast[1])
+        return best
 
 
-def _shares(ids: Ids, log_probabilities: Floats) -> dict[int, float]:
-    probabilities = [*map(math.exp, log_probabilities.tolist())]
-    total = sum(probabilities)
-    return {token: p / total for token, p in zip(ids.tolist(), probabilities, strict=True) if p > _LEAST_TOP * total}
+def _add_forecast(scores: dict[int, float], probabilities: Mapping[int, float], trust: float) -> float:
+    """Add a forecast's odds to the scores of its tokens, and return those odds."""
+    stated = sum(probabilities.values())
+    believed = min(stated * trust, _MAX_FORECAST)
+    odds = believed / (1 - believed)
+    scale = odds / stated
+    for token, probability in probabilities.items():
+        scores[token] = scores.get(token, 0.0) + probability * scale
+    return odds
 
 
 @cache
-def _luck(weight: float) -> list[float]:
+def _noise_factors(weight: float) -> list[float]:
     """By the high bits of a token's hash, exp(`weight` × its noise) over the mean of that."""
     steps = 2**_NOISE_BITS
     return [(-math.log((step + 0.5) / steps)) ** -weight / math.gamma(1 - weight) for step in range(steps)]

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from cloud_verifier.backends.staging import bucket
-from cloud_verifier.engine.batcher import Batcher, run_pass
 from cloud_verifier.engine.caches import Caches
 from cloud_verifier.engine.costs import PassCosts
+from cloud_verifier.engine.engine import Engine
 from cloud_verifier.engine.hints.ranking import likeliest
-from cloud_verifier.engine.request import Request
-from parts.tables import TableBackend, opening
+from cloud_verifier.engine.selection import HintSelector
+from parts.tables import TableBackend, opening, run_pass
 from sqs_bench.simulation import crowd
 from sqs_core.method.lattice import Lattice, Proposal
 from sqs_core.model.vocabulary import Vocabulary
@@ -27,23 +27,29 @@ def table(**changes):
     return backend
 
 
-def engine(backend, costs, budget=2**40, kind=Batcher):
-    return kind(backend, PassCosts(costs), Caches(backend, budget, 4, backend.release))
+def engine(backend, costs, budget=2**40):
+    return Engine(backend, PassCosts(costs), Caches(backend, budget, 4))
+
+
+def next_batch(made, now=0):
+    plan = made.plan(now)
+    return plan.batch if plan else {}
 
 
 def streaming(costs, count, backend=None, hints=CHAIN):
     backend = backend or table()
     made = engine(backend, costs)
     for _ in range(count):
-        made.add(request := Request(opening(16, 50, tokens=(0, 0)), backend.info))
+        request = made.admit(opening(16, 50, tokens=(0, 0)))
+        request.unsent.clear()
         request.lease, request.cached = made.caches.take(0, [0], False)[0], 1
         request.lease.cache.append(0)
-        request.receive(request.codec.encode(m.Hints(2, hints)), 0)
+        request.take(m.Hints(2, hints), 0)
     return made
 
 
-def hints_taken(batcher):
-    return [rows.scored - 1 for rows in batcher.next_batch(0).values()]
+def hints_taken(made):
+    return [rows.scored - 1 for rows in next_batch(made).values()]
 
 
 def test_speculation_shrinks_under_load():
@@ -64,18 +70,18 @@ def test_hints_fill_rows_that_padding_would_waste():
 
 def test_a_backend_that_takes_no_trees_gets_chains():
     forked = m.Hint(0, 1, 8), m.Hint(0, 2, 6), m.Hint(2, 3, 8)
-    tree, chain = (streaming(CHEAP, 1, table(_trees=trees), forked).next_batch(0).popitem()[1] for trees in (1, 0))
+    tree, chain = (next_batch(streaming(CHEAP, 1, table(_trees=trees), forked)).popitem()[1] for trees in (1, 0))
     assert (list(tree.guesses), list(tree.parents)) == ([1, 2, 3], [-1, 0, 0, 1])
     assert list(chain.guesses) == [1, 3] and chain.is_chain
 
 
 def test_no_pass_is_larger_than_the_backend_allows():
     assert sum(hints_taken(streaming(CHEAP, 8, table(max_rows=20)))) == 12
-    made = engine(backend := table(max_rows=70), CHEAP)
+    made = engine(table(max_rows=70), CHEAP)
     for _ in range(3):
-        made.add(request := Request(opening(16, 50, resolution=1), backend.info, m.Mode.ROUNDS))
-        request.receive(request.codec.encode(m.Draft(1, (Proposal(3, Lattice((3,), (1,))),) * 32)), 0)
-    assert [list(made.next_batch(0)) for _ in range(2)] == [made.requests[:2], made.requests[2:]]
+        request = made.admit(opening(16, 50, resolution=1, mode=m.Mode.ROUNDS))
+        request.take(m.Draft(1, (Proposal(3, Lattice((3,), (1,))),) * 32), 0)
+    assert [list(next_batch(made)) for _ in range(2)] == [made.requests[:2], made.requests[2:]]
 
 
 def test_the_line_is_learnt_up_to_the_largest_pass():
@@ -91,18 +97,20 @@ def test_the_line_is_learnt_up_to_the_largest_pass():
 
 
 @pytest.mark.parametrize("streams", [64, 128])
-def test_a_crowd_gets_hints_and_nears_the_best_fixed_number(streams):
+def test_a_full_batch_gets_hints_and_nears_the_best_fixed_number(streams):
     backend, pace = crowd.KeyedBackend(), (0.025, 0.0001)
     measured = {2**n: pace[0] + pace[1] * 2**n for n in range(10)}
 
     def speed_with(count):
-        class Fixed(Batcher):
-            def _add_hints(self, batch):
+        class Fixed(HintSelector):
+            def add_hints(self, batch):
                 for request, rows in batch.items():
-                    if hints := list(islice(likeliest([request.offer(True)]), count)):
-                        request.add_hints(rows, hints)
+                    if hints := list(islice(likeliest([request.stream.hints(request.max_hints, True, True)]), count)):
+                        request.stream.add_hints(rows, hints)
 
-        return crowd.serve(engine(backend, measured, kind=Fixed), backend, streams, 15, *pace)
+        made = engine(backend, measured)
+        made.selector = Fixed(backend, made.costs)
+        return crowd.serve(made, backend, streams, 15, *pace)
 
     fixed = [speed_with(count) for count in range(8)]
     speed = crowd.serve(real := engine(backend, measured), backend, streams, 15, *pace)
@@ -110,36 +118,31 @@ def test_a_crowd_gets_hints_and_nears_the_best_fixed_number(streams):
     assert speed > 0.9 * max(fixed) and 1.3 * fixed[0] < max(fixed) > fixed[-1]
 
 
-def test_rounds_are_advised_only_when_saturated_with_cheap_rows():
-    cases = (CHEAP, 16), (CHEAP, 4), (DEAR, 16)
-    assert [streaming(*case).advice() for case in cases] == [m.Mode.ROUNDS, m.Mode.STREAM, m.Mode.STREAM]
-
-
 def test_a_slow_reader_holds_back_only_itself():
     made = streaming(DEAR, 2)
     made.requests[0].unsent.extend([m.Tokens((1,))] * 16)
-    assert list(made.next_batch(0)) == [made.requests[1]]
+    assert list(next_batch(made)) == [made.requests[1]]
 
 
 def test_newcomers_join_the_back_of_the_queue():
-    made = streaming(DEAR, 12, backend := table())
-    made.commit(batch := made.next_batch(0), run_pass(backend, batch), 1, 0)
-    made.add(Request(opening(16), backend.info))
-    assert list(made.next_batch(0))[:4] == made.requests[8:12]
+    run_pass(made := streaming(DEAR, 12))
+    made.admit(opening(16))
+    assert list(next_batch(made))[:4] == made.requests[8:12]
 
 
 def test_the_stages_of_a_pipeline_share_the_requests():
     made = streaming(DEAR, 6, table(stages=3))
-    assert [list(made.next_batch(0)) for _ in range(4)] == [*(made.requests[n : n + 2] for n in (0, 2, 4)), []]
+    assert [list(next_batch(made)) for _ in range(4)] == [*(made.requests[n : n + 2] for n in (0, 2, 4)), []]
 
 
 @pytest.mark.parametrize("park", [False, True])
 def test_a_cache_in_flight_is_neither_released_nor_lent(park):
-    made = streaming(DEAR, 1, backend := table())
-    (request,) = batch = made.next_batch(0)
-    made.remove(request, park=park)
+    made = streaming(DEAR, 1)
+    (request,) = (plan := made.plan(0)).batch
+    made.end(request, park=park)
     assert made.caches.used > 0 and made.caches.match(0, [0, 0], False)[1] == 0
-    made.commit(batch, run_pass(backend, batch), 1, 0)
+    plan.run()
+    made.commit(plan, 1, 0)
     assert (made.caches.used > 0, made.caches.match(0, [0, 0], False)[1], len(request.unsent)) == (park, park, 0)
 
 
@@ -150,11 +153,23 @@ def test_a_cache_that_cannot_rewind_is_not_reused():
 
 
 def test_an_idle_request_gives_up_its_memory_however_old():
-    made = engine(backend := table(), DEAR, budget=60)
-    made.add(idle := Request(opening(16, prompt=[0] * 50), backend.info, m.Mode.ROUNDS))
-    made.commit(batch := made.next_batch(0), run_pass(backend, batch), 1, 0)
-    made.add(waiting := Request(opening(16), backend.info))
-    assert not made.next_batch(1)
+    made = engine(table(), DEAR, budget=60)
+    idle = made.admit(opening(16, prompt=[0] * 50, mode=m.Mode.ROUNDS))
+    run_pass(made)
+    waiting = made.admit(opening(16))
+    assert not next_batch(made, 1)
     for now in (10, 11):
-        made.commit(batch := made.next_batch(now), run_pass(backend, batch), 1, now)
-        assert list(batch) == [waiting] and idle.lease is None
+        assert list(run_pass(made, now)) == [waiting] and idle.lease is None
+
+
+@pytest.mark.parametrize("ended", [False, True])
+def test_a_scope_that_is_forgotten_in_mid_pass_parks_nothing(ended):
+    made = streaming(DEAR, 1)
+    (request,) = (plan := made.plan(0)).batch
+    if ended:
+        made.end(request, park=True)
+    made.forget(request.scope)
+    plan.run()
+    made.commit(plan, 1, 0)
+    made.end(request, park=True)
+    assert made.caches.used == 0 and len(made.plan(0).released) == 1

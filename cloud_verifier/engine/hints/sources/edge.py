@@ -1,0 +1,140 @@
+"""The hints that an edge has sent for one request."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from cloud_verifier.engine.hints.memory import ScopeMemory
+from cloud_verifier.engine.hints.source import Forecast, HintSource, Prefix, RowTop
+from sqs_core.wire.messages import CONFIDENCES, HINT_MEMORY, Hints, Open, Prediction, Source
+
+_PRIOR_HITS = 8.0  # The weight of what is assumed of an edge before it has a record.
+_DECAY = 0.98  # How much of that record survives each scored token.
+_ANY = -1  # In place of a position or a token.
+
+
+class _Hinted(NamedTuple):
+    prefix_hash: int  # Of the tokens since the request opened, so hints find their place however late they come.
+    length: int
+    token: int
+    reach: float = 1.0  # The stated probability of the way here from the text as the edge knew it.
+
+
+@dataclass(slots=True)
+class Trust:
+    """Hits seen over the hits that a draft's probabilities promised."""
+
+    prior: float
+    hits: float = 0.0
+    promised: float = 0.0
+
+    @property
+    def value(self) -> float:
+        return (self.hits + self.prior * _PRIOR_HITS) / (self.promised + _PRIOR_HITS)
+
+    def score(self, probabilities: Mapping[int, float], token: int) -> None:
+        self.hits = self.hits * _DECAY + (token in probabilities)
+        self.promised = self.promised * _DECAY + sum(probabilities.values())
+
+
+class EdgeHints(HintSource):
+    """A state is a `prefix_hash`.
+
+    Where the verifier may add hints, a text that has none of its own borrows those of a text that ends alike. The
+    noise belongs to the position, so a hint that was drafted after a slightly wrong text is often still right.
+    """
+
+    credit = Source.DRAFT
+    start = 0
+
+    def __init__(self, opening: Open, text: Sequence[int], memory: ScopeMemory) -> None:
+        super().__init__(opening, text, memory)
+        self._committed = deque([_Hinted(self.start, len(text), text[-1])], maxlen=256)  # The text's latest prefixes.
+        self._held: deque[tuple[_Hinted, _Hinted] | None] = deque()  # Parent and hint, oldest first. None is an orphan.
+        self._received = 0
+        self._next: dict[int, dict[int, float]] = {}  # Each hint's probability, by its parent's hash and its token.
+        self._arrivals: dict[int, int] = {}  # By a hint's hash, how many came before its latest copy.
+        self._alike: dict[tuple[int, int], _Hinted] = {}  # By each of its `_endings`, the likeliest parent.
+        self._trust = Trust(1.0)
+        self._borrowed_trust = Trust(0.7), Trust(0.4), Trust(0.2)  # For each of the `_endings`.
+
+    def follow(self, state: int, prefix: Prefix) -> int:
+        return hash((state, prefix.tail[0]))
+
+    def forecast(self, state: int, prefix: Prefix) -> Forecast | None:
+        if self._next and (found := self._find(state, prefix.length, prefix.tail[0])):
+            probabilities, trust = found
+            return probabilities, trust.value
+        return None
+
+    def take(self, message: Hints | Prediction) -> None:
+        if not isinstance(message, Hints):
+            return
+        held = self._held
+        behind = (self._committed[-1].length - message.anchor) % 256
+        anchor = self._committed[-1 - behind] if behind < len(self._committed) else None
+        for hint in message.hints:
+            parent = anchor
+            if hint.parent:
+                earlier = held[-hint.parent] if hint.parent <= len(held) else None
+                parent = earlier[1] if earlier else None
+            if len(held) == HINT_MEMORY:
+                self._forget_oldest()
+            if parent is None:
+                held.append(None)
+            else:
+                held.append((parent, self._store(parent, hint.token, (hint.confidence + 0.5) / CONFIDENCES)))
+            self._received += 1
+
+    def commit(self, tokens: Sequence[int], tops: Sequence[RowTop]) -> None:
+        """Every hint at a committed position is scored, whether or not a pass ran it."""
+        prefix_hash, length, last, _ = self._committed[-1]
+        for token in tokens:
+            if self._next and (found := self._find(prefix_hash, length, last)):
+                probabilities, trust = found
+                trust.score(probabilities, token)
+            prefix_hash = hash((prefix_hash, token))
+            length += 1
+            last = token
+            self._committed.append(_Hinted(prefix_hash, length, token))
+
+    def _find(self, prefix_hash: int, length: int, last: int) -> tuple[Mapping[int, float], Trust] | None:
+        if probabilities := self._next.get(prefix_hash):
+            return probabilities, self._trust
+        if self._alike:
+            for ending, trust in zip(_endings(length, last), self._borrowed_trust, strict=True):
+                if (other := self._alike.get(ending)) and (probabilities := self._next.get(other.prefix_hash)):
+                    return probabilities, trust
+        return None
+
+    def _store(self, parent: _Hinted, token: int, probability: float) -> _Hinted:
+        hint = _Hinted(hash((parent.prefix_hash, token)), parent.length + 1, token, parent.reach * probability)
+        self._next.setdefault(parent.prefix_hash, {})[token] = probability
+        self._arrivals[hint.prefix_hash] = self._received
+        if self.opening.cloud_hints:
+            for ending in _endings(parent.length, parent.token):
+                other = self._alike.get(ending)
+                if other is None or (other.length, other.reach) <= (parent.length, parent.reach):
+                    self._alike[ending] = parent
+        return hint
+
+    def _forget_oldest(self) -> None:
+        if not (oldest := self._held.popleft()):
+            return
+        parent, hint = oldest
+        if self._arrivals[hint.prefix_hash] != self._received - HINT_MEMORY:  # It has been sent again since.
+            return
+        del self._arrivals[hint.prefix_hash]
+        siblings = self._next[parent.prefix_hash]
+        del siblings[hint.token]
+        if not siblings:
+            del self._next[parent.prefix_hash]
+            for ending in _endings(parent.length, parent.token):
+                if (other := self._alike.get(ending)) and other.prefix_hash == parent.prefix_hash:
+                    del self._alike[ending]
+
+
+def _endings(length: int, last: int) -> tuple[tuple[int, int], ...]:
+    """The ways in which two texts can end alike, the closest first."""
+    return (length, last), (_ANY, last), (length, _ANY)

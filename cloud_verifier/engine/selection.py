@@ -1,0 +1,66 @@
+"""Chooses the hints of a pass: the likeliest of all its requests', for as long as they pay for their rows."""
+
+from itertools import islice
+
+from cloud_verifier.backends import Backend
+from cloud_verifier.engine.costs import PassCosts
+from cloud_verifier.engine.hints.ranking import MIN_PROBABILITY, RankedHint, likeliest
+from cloud_verifier.engine.plan import Batch
+
+_STEP_SHARE = 8  # Hints are weighed in steps of about an eighth of the pass, or of its padding if that is more.
+_HINT_S = 15e-6  # About the engine's own time for each hint. It bounds their number where rows are free.
+# Weak evidence takes longer to weigh than it saves in a full batch: one where a hint needs this probability,
+_FULL_BATCH_PROBABILITY = 0.09
+_FULL_BATCH_SHARE_S = 0.002  # and the pass lasts less than this for each of its requests.
+
+
+class HintSelector:
+    def __init__(self, backend: Backend, costs: PassCosts) -> None:
+        self.min_probability = MIN_PROBABILITY  # Of a hint that the latest pass would have run.
+        self.use_weak_evidence = True  # Whether that pass did.
+        self._backend = backend
+        self._costs = costs
+
+    def add_hints(self, batch: Batch) -> None:
+        """Take the likeliest hints of all, a step at a time, while that raises the tokens a second."""
+        backend = self._backend
+        seconds = self._costs.seconds
+        count = sum([len(rows.tokens) for rows in batch.values()])
+        cached = sum([rows.start for rows in batch.values()])
+        # Rounds and prefill are counted as their share of the time, so that hints do not crowd them out.
+        tokens = (len(batch) + count) / 2
+        rate = tokens / seconds(backend.padded(count), cached)
+        self.min_probability = max(MIN_PROBABILITY, rate * (self._next_row_seconds(count) + _HINT_S))
+        self.use_weak_evidence = weak = self.min_probability < _FULL_BATCH_PROBABILITY or seconds(
+            count, cached
+        ) > _FULL_BATCH_SHARE_S * len(batch)
+        branching = [backend.takes_trees(len(batch), repeatable) for repeatable in (False, True)]
+        streams = []
+        trees = []
+        for request, rows in batch.items():
+            if (stream := request.stream) and rows.parents:
+                streams.append((stream, rows))
+                trees.append(stream.hints(request.max_hints, branching[rows.repeatable], weak))
+                rows.top = max(rows.top, stream.top if weak else 0)
+        ranked = likeliest(trees, self.min_probability)
+        taken: list[list[RankedHint]] = [[] for _ in trees]
+        while count < backend.max_rows:
+            size = min(backend.padded(count + 1 + count // _STEP_SHARE), backend.max_rows)
+            if not (step := list(islice(ranked, size - count))):
+                break
+            count += len(step)
+            tokens -= sum([negated for negated, _, _, _, _ in step])
+            if (better := tokens / seconds(backend.padded(count), cached)) <= rate:
+                break
+            rate = better
+            for hint in step:
+                _, index, _, _, _ = hint
+                taken[index].append(hint)
+        for (stream, rows), hints in zip(streams, taken, strict=True):
+            if hints:
+                stream.add_hints(rows, hints)
+
+    def _next_row_seconds(self, count: int) -> float:
+        """What a row adds to a pass of `count`. Later rows add no less."""
+        size = self._backend.padded(count + 1)
+        return (self._costs.seconds(size) - self._costs.seconds(self._backend.padded(count))) / (size - count)
