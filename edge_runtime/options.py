@@ -92,6 +92,7 @@ class Options(Keywords):
             digest=int(info.digest or "0", 16) if check else 0,
             scope=scope if self.cache_scope else 0,
             cloud_hints=self.scheme.cloud_hints,
+            any_source="any_source" in info.features,
             grammar=grammar,
             logprobs=self.logprobs,
         )

@@ -7,14 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from cloud_verifier.engine.batcher import Batcher
 from edge_runtime import Client, ModelError
 from parts import tiny
 from parts.running import PATIENCE, metric, refused, run, serving, until
-from sqs_core.method.sparsify import Conformal
 from sqs_core.model.bundle import Bundle
 from sqs_core.model.decoder import Decoder
-from sqs_core.wire.messages import Mode
 
 SEEDED = {"seed": 1, "max_tokens": 30, "ignore_eos": True, "temperature": 1}
 GREEDY = {"max_tokens": 30, "ignore_eos": True, "temperature": 0}
@@ -43,11 +40,6 @@ def fail(name):
     if error := FAULTS[name][1]:
         raise error
     return True
-
-
-@pytest.fixture
-def in_rounds(monkeypatch):
-    monkeypatch.setattr(Batcher, "advice", lambda _: Mode.ROUNDS)
 
 
 @pytest.fixture(scope="module")
@@ -91,19 +83,18 @@ def test_a_draft_that_fails_under_hints_costs_only_a_note(pair, slow, monkeypatc
 
 
 @pytest.mark.parametrize("fault", FAULTS)
-def test_in_rounds_it_raises_only_if_the_user_asked_for_them(pair, cloud, in_rounds, monkeypatch, fault):
+def test_it_raises_where_the_text_depends_on_the_draft(pair, cloud, monkeypatch, fault):
     on_draft_run(monkeypatch, lambda cache: cache.length > 8 and fail(fault))
     with Client(pair.draft, cloud, threads=1) as client:
-        result = client.generate([5], **GREEDY)
-        assert result.token_ids == client.generate([5], scheme="cloud", **GREEDY).token_ids
-        assert result.scheme == "c-sqs" and result.stats.drafted and fault in result.stats.note
         for scheme in ("c-sqs", "local"):
             with pytest.raises(FAULTS[fault][0]):
                 client.generate([6], scheme=scheme, **GREEDY)
 
 
-def test_a_flipped_bit_is_a_note_under_auto_and_an_error_where_the_draft_is_needed(flipped, cloud, in_rounds):
+def test_a_flipped_bit_is_a_note_under_auto_and_an_error_where_the_draft_is_needed(flipped, cloud):
     with Client(flipped.parent, cloud, threads=1) as client:
+        with pytest.raises(ModelError, match=flipped.name):
+            client.load_draft()
         result = client.generate([5], **GREEDY)
         assert result.token_ids == client.generate([5], scheme="cloud", **GREEDY).token_ids
         assert flipped.name in result.stats.note
@@ -126,20 +117,20 @@ def test_the_scheme_cloud_ignores_the_draft_unless_it_is_the_fallback(cloud, tmp
             client.generate("Hi", scheme="cloud", fallback="local")
 
 
-def test_past_the_budget_for_caches_a_request_goes_without_the_draft(pair, slow, in_rounds):
+def test_past_the_budget_for_caches_a_request_goes_without_the_draft(pair, slow):
     with serving(slow) as url, Client(pair.draft, url, draft_cache_mb=0.001) as client:
         expected = client.generate(PROMPT, scheme="cloud", **GREEDY).token_ids
         slow.gate.clear()
         slow.entered.clear()
         with ThreadPoolExecutor() as pool:
             try:
-                first = pool.submit(client.generate, PROMPT, **GREEDY)
+                first = pool.submit(client.generate, PROMPT, scheme="c-sqs", **GREEDY)
                 assert slow.entered.wait(PATIENCE)
-                second = pool.submit(client.generate, PROMPT, **GREEDY)
+                second = pool.submit(client.generate, PROMPT, scheme="c-sqs", **GREEDY)
                 until(lambda: metric(url, "sqs_active_requests") == 2)
             finally:
                 slow.gate.set()
-        results = [first.result(), second.result(), client.generate(PROMPT, **GREEDY)]
+        results = [first.result(), second.result(), client.generate(PROMPT, scheme="c-sqs", **GREEDY)]
     assert [result.token_ids for result in results] == [expected] * 3
     assert ["--draft-cache-mb" in result.stats.note for result in results] == [False, True, False]
 
@@ -154,18 +145,3 @@ def test_a_new_prompt_leaves_another_chat_its_cache(pair, cloud, monkeypatch):
             lengths.clear()
             client.generate([*chat, *answer, 7], scheme="c-sqs", **SEEDED)
             assert min(lengths) >= len(chat)
-
-
-def test_beta_is_carried_through_a_chat_whose_rounds_the_verifier_chose(pair, cloud, in_rounds, monkeypatch):
-    betas = []
-    select = Conformal.select
-    monkeypatch.setattr(Conformal, "select", lambda self, q: betas.append(self.threshold) or select(self, q))
-
-    def turn(prompt):
-        betas.clear()
-        answer = client.generate(prompt, beta=0.5, max_tokens=20, ignore_eos=True).token_ids
-        return [*prompt, *answer, 7], betas[0]
-
-    with Client(pair.draft, cloud, threads=1) as client:
-        chat, first = turn(PROMPT)
-        assert first == turn(PROMPT[::-1])[1] == 0.5 != turn(chat)[1]
