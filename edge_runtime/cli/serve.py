@@ -10,15 +10,15 @@ from edge_runtime.cli.flags import FILE, client_flags, flag, request_flags, take
 from sqs_core.plumbing.terminal import note
 
 
-class _Key(click.types.StringParamType):
+class _WholeKey(click.types.StringParamType):
     envvar_list_splitter = "\0"  # Else click would take each word of a passphrase in the variable for a key.
 
 
 @click.command()
 @click.option("--host", default="127.0.0.1", show_default=True, help="Beyond loopback, it needs a key or --no-auth.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, metavar="N")
-@flag("--serve-key", _Key(), "KEY", "Ask callers for this key. Repeatable.", envvar="SQS_SERVE_KEY", multiple=True)
-@flag("--serve-key-file", FILE, "FILE", "More such keys, one a line.")
+@flag("--serve-key", _WholeKey(), "KEY", "Ask callers for this key. Repeatable.", envvar="SQS_SERVE_KEY", multiple=True)
+@flag("--serve-key-file", FILE, "FILE", "More such keys, one a line. SIGHUP reads it again.")
 @click.option("--no-auth", is_flag=True, help="Serve anyone who can reach the port.")
 @flag("--allow-host", str, "NAME", "Another name that callers may use, or *. Repeatable.", multiple=True)
 @flag("--allow-origin", str, "URL", "A web page's origin to serve. Repeatable.", multiple=True)
@@ -39,28 +39,26 @@ def serve(host: str, port: int, no_auth: bool, log_json: bool, **flags: Any) -> 
     from edge_runtime.endpoint.server import Endpoint
     from edge_runtime.runtime import Runtime
     from sqs_core.plumbing.web.access import check_exposure
-    from sqs_core.plumbing.web.keys import Keys, clean_key, read_keys
+    from sqs_core.plumbing.web.keys import Keys, clean_key
     from sqs_core.plumbing.web.listening import listening, stop_signals
     from sqs_core.plumbing.web.logs import start_logging
 
-    keys = [clean_key(key) for key in flags.pop("serve_key") if key]
-    if key_file := flags.pop("serve_key_file"):
-        keys += read_keys(key_file)
-    keys = list(dict.fromkeys(keys))
+    keys = Keys([clean_key(key) for key in flags.pop("serve_key") if key], flags.pop("serve_key_file"))
     check_exposure(host, keys, no_auth, "--serve-key")
     hosts = [name.lower() for name in (host, *flags.pop("allow_host")) if name not in ("0.0.0.0", "::")]
     origins = [origin.rstrip("/") for origin in flags.pop("allow_origin")]
 
     async def run() -> None:
         async with aclosing(Runtime(**take_client_settings(flags))) as runtime:
-            await runtime.load_draft(**flags)
-            trial = await runtime.generate([0], **flags | {"max_tokens": 1})  # It proves the link, key and pairing.
-            endpoint = Endpoint(runtime, trial.stats.model, flags, Keys(keys), hosts, origins)
+            endpoint = Endpoint(runtime, flags, keys, hosts, origins, no_auth)
             async with listening(endpoint.app, host, port) as url:
-                signals = stop_signals()
+                signals = stop_signals(keys.reload if keys.file else None)
                 start_logging("edge_runtime", log_json)
-                note(f"Serving {trial.stats.model} at {url}/v1")
-                if await signals.get() == signal.SIGTERM:
+                starting, stopping = asyncio.create_task(endpoint.start(url)), asyncio.create_task(signals.get())
+                await asyncio.wait([starting, stopping], return_when=asyncio.FIRST_COMPLETED)
+                if not starting.cancel():  # It is done.
+                    note(f"Serving {starting.result()} at {url}/v1")
+                if await stopping == signal.SIGTERM:
                     note("Finishing the requests under way. Another signal ends them.")
                     waits = [asyncio.create_task(endpoint.drain()), asyncio.create_task(signals.get())]
                     await asyncio.wait(waits, return_when=asyncio.FIRST_COMPLETED)

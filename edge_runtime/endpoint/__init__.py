@@ -1,1 +1,1 @@
-"""The OpenAI-compatible endpoint of `sqs-edge serve`."""
+"""The HTTP endpoint of `sqs-edge serve`."""

@@ -1,8 +1,8 @@
-"""Failures, in OpenAI's shape and with the codes and words that its clients look for."""
+"""What a caller and the log are told of a failure, with the codes and words that OpenAI's clients look for."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from aiohttp import web
 
@@ -14,6 +14,7 @@ from sqs_core.wire.errors import Code, ProtocolError
 
 _CODES = {401: "invalid_api_key", 404: "unknown_url", 429: "rate_limit_exceeded"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
+_QUOTATION = re.compile(r""":\s|\s['"([{]|, not """)  # Where a message may begin to repeat its input.
 
 
 class FieldError(InputError):
@@ -24,14 +25,14 @@ class FieldError(InputError):
 
 
 @dataclass(frozen=True)
-class Failure:
+class ErrorReply:
     status: int
     message: str
     code: str | None = None
     param: str | None = None
 
     @classmethod
-    def of(cls, error: Exception, field_names: Mapping[str, str]) -> "Failure":
+    def of(cls, error: Exception, field_names: Mapping[str, str]) -> "ErrorReply":
         """`field_names` has the request's field for each option of the Python API that goes by another name."""
         match error:
             case OptionError():
@@ -52,9 +53,13 @@ class Failure:
             case _:
                 return cls(500, f"{type(error).__name__}: {error}")
 
-    def body(self) -> dict[str, Any]:
-        kind = "invalid_request_error" if self.status < 500 else "server_error"
-        return {"error": {"message": self.message, "type": kind, "param": self.param, "code": self.code}}
+    @property
+    def headers(self) -> dict[str, str] | None:
+        return _HEADERS.get(self.status)
 
-    def response(self) -> web.Response:
-        return web.json_response(self.body(), status=self.status, headers=_HEADERS.get(self.status))
+
+def logged_cause(error: Exception) -> str:
+    """As much of the message as cannot hold a caller's text."""
+    if isinstance(error, InputError) or (isinstance(error, ProtocolError) and error.code == Code.INVALID_REQUEST):
+        return _QUOTATION.split(str(error), maxsplit=1)[0]
+    return str(error) if isinstance(error, SqsError | web.HTTPClientError) else type(error).__name__

@@ -11,8 +11,8 @@ from pydantic import BaseModel
 
 from edge_runtime import Client, InputError
 from edge_runtime.cli import generate
-from edge_runtime.endpoint.requests import parse
-from edge_runtime.endpoint.responses.request import ResponsesBody
+from edge_runtime.endpoint.bodies import parse
+from edge_runtime.endpoint.dialects.responses import ResponsesBody
 from parts import tiny
 from parts.agents import QWEN, api_at, error_of, post
 from parts.endpoints import HI
@@ -230,7 +230,7 @@ def test_a_responses_events_build_its_items_which_come_back_as_one_turn(scripted
 
     results = [{"type": "function_call_output", "call_id": item.call_id, "output": "Noted."} for item in output[2:]]
     fields = {"input": [*HI, *(item.to_dict() for item in output), *results], "instructions": "Be brief."}
-    _, generation = parse(json.dumps(fields).encode(), ResponsesBody)
+    _, generation, _ = parse(json.dumps(fields).encode(), ResponsesBody)
     calls = [
         {"id": item.call_id, "type": "function", "function": {"name": "report", "arguments": item.arguments}}
         for item in output[2:]

@@ -7,10 +7,17 @@ import pytest
 from langchain_openai import ChatOpenAI, OpenAI
 from pydantic import ValidationError
 
-from edge_runtime.endpoint import chat, completions, requests
+from edge_runtime.endpoint import bodies
+from edge_runtime.endpoint.dialects import DIALECTS, chat, completions, responses
+from edge_runtime.endpoint.replies import Reply
+from edge_runtime.options import SAMPLING
 from parts import tiny
-from parts.endpoints import FIXED, HI, post
+from parts.endpoints import FIXED, HI, endpoint_on_a_thread, post
 from parts.running import fetch
+from sqs_core.plumbing.web.access import RefusedError
+
+TOOL = {"type": "function", "function": {"name": "f"}}
+FLAT_TOOL = {"type": "function", "name": "f"}
 
 
 @pytest.fixture
@@ -63,7 +70,7 @@ def test_nulls_and_neutral_values_are_defaults(url, expected):
 def test_a_body_becomes_the_clients_prompts_and_options():
     sent = [{"role": "user", "content": "Hi", "name": "Ann"}, {"role": "assistant", "reasoning_content": "Hm."}]
     fields = {"messages": sent, "max_completion_tokens": 3, "max_tokens": 9, "logit_bias": {"9": -2}, "stop": ["", "a"]}
-    _, generation = requests.parse(json.dumps(fields).encode("utf-8-sig"), chat.ChatBody)
+    _, generation, _ = bodies.parse(json.dumps(fields).encode("utf-8-sig"), chat.ChatBody)
     assert generation.prompts == [[sent[0], sent[1] | {"content": ""}]]
     given = {name: value for name, value in generation.options.items() if value}
     assert given == {"max_tokens": 3, "logit_bias": {9: -2}, "stop": ["a"]}
@@ -81,7 +88,7 @@ def test_a_long_list_of_mistakes_is_checked_only_as_far_as_the_first():
     with pytest.raises(ValidationError) as talk:
         chat.ChatBody(messages=messages, stop=many, logit_bias={str(n): None for n in range(1000)})
     with pytest.raises(ValidationError) as text:
-        completions.TextBody(prompt=[many, many])
+        completions.CompletionBody(prompt=[many, many])
     assert (talk.value.error_count(), text.value.error_count()) == (3, 2)
 
 
@@ -110,7 +117,6 @@ def test_newer_spellings(url, client):
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
         ({"messages": [{"role": "function", "content": "4"}]}, "role"),
         ({"messages": []}, "messages must have at least 1 item"),
-        ({"messages": HI * 32769}, "messages must have at most 32768 items"),
         ({"messages": None}, "messages is required"),
         ({"messages": ["Hi"]}, "messages[0] must be an object"),
         ({"messages": [*HI, {"role": "user", "name": 7}]}, "messages[1].name"),
@@ -146,3 +152,88 @@ def test_other_failures_have_the_same_shape(url):
     ):
         reply = fetch(f"{url}/{route}", body)
         assert reply.status == status and json.loads(reply.text)["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "message"),
+    [
+        ("chat/completions", {"messages": HI * 32769}, "messages must have at most 32768 items, not 32769"),
+        ("responses", {"input": HI * 32769}, "input must have at most 32768 items, not 32769"),
+        ("chat/completions", {"messages": HI, "tools": [TOOL] * 200}, "tools must have at most 128 items, not 200"),
+        ("responses", {"input": HI, "tools": [FLAT_TOOL] * 200}, "tools must have at most 128 items, not 200"),
+        ("responses", {"input": HI, "instructions": HI}, "instructions must be a valid string, not a list"),
+    ],
+)
+def test_a_refusal_gives_the_limit_and_the_count_and_does_not_quote_a_list(url, route, body, message):
+    reply = fetch(f"{url}/{route}", body)
+    assert (reply.status, json.loads(reply.text)["error"]["message"]) == (400, message)
+
+
+@pytest.mark.parametrize(
+    ("start", "item", "end"),
+    [
+        ('{"messages":[{"role":"user","content":[', '{"type":"text","text":"a"}', "]}]}"),
+        ('{"prompt":"a","metadata":{"a":[', "[]", "]}}"),
+        ('{"prompt":[', "11", "]}"),
+        ('{"prompt":"a","stop":[', r'"\\"', "]}"),
+    ],
+)
+def test_a_body_of_too_many_values_is_refused_without_being_parsed(start, item, end, monkeypatch):
+    data = (start + ",".join([item] * (8_000_000 // (len(item) + 1))) + end).encode()
+    monkeypatch.setattr(bodies, "json", None)
+    with pytest.raises(RefusedError, match="limit of 262144 JSON values"):
+        bodies.parse(data, completions.CompletionBody)
+
+
+def test_what_a_string_holds_counts_towards_no_limit():
+    texts = ["\\", '\\"', '[{,"' * bodies.MAX_VALUES]
+    data = json.dumps({"prompt": texts}).encode() + b" " * 2**20
+    assert bodies.parse(data, completions.CompletionBody)[1].prompts == texts
+
+
+@pytest.mark.parametrize("depth", [200, 100_000])
+@pytest.mark.parametrize("field", ["tools", "metadata", "chat_template_kwargs"])
+def test_a_body_that_is_nested_too_deeply_is_refused_by_the_limit(url, field, depth):
+    tool = {"type": "function", "function": {"name": "f", "parameters": "HERE"}}
+    data = json.dumps({"messages": HI, field: [tool] if field == "tools" else "HERE"})
+    reply = fetch(f"{url}/chat/completions", data.replace('"HERE"', '{"a":' * depth + "1" + "}" * depth).encode())
+    assert reply.status == 400 and "100" in json.loads(reply.text)["error"]["message"]
+
+
+def test_only_what_a_request_gave_is_passed_on_as_an_option():
+    for kind, fields in ((chat.ChatBody, {"messages": HI}), (responses.ResponsesBody, {"input": HI})):
+        options = bodies.parse(json.dumps(fields | {"top_p": 0.5}).encode(), kind)[1].options
+        assert {name: options[name] for name in SAMPLING if name in options} == {"top_p": 0.5}
+
+
+def test_a_new_dialect_is_two_classes_and_a_line_of_the_table(cloud, expected, monkeypatch):
+    @bodies.with_options("seed", "max_tokens")
+    class AskBody(bodies.Body):
+        question: str
+
+        def generation(self):
+            return bodies.Generation([[{"role": "user", "content": self.question}]], self.options())
+
+    class AskReply(Reply):
+        def events(self, choice, piece):
+            return piece.text
+
+        def end(self):
+            return "."
+
+        def fail(self, error):
+            return error.message
+
+        def whole(self):
+            return {"answer": self.choices[0].result.text}
+
+        @staticmethod
+        def error_body(error):
+            return {"wrong": error.param}
+
+    monkeypatch.setitem(DIALECTS, "/v1/ask", (AskBody, AskReply))
+    with endpoint_on_a_thread("", cloud) as url:
+        body = {"question": "Hi", **FIXED}
+        assert json.loads(fetch(f"{url}/ask", body).text) == {"answer": expected.text}
+        assert fetch(f"{url}/ask", body | {"stream": True}).text == expected.text + "."
+        assert json.loads(fetch(f"{url}/ask", body | {"seed": "x"}).text) == {"wrong": "seed"}

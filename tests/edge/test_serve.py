@@ -2,22 +2,24 @@
 
 import asyncio
 import json
+import re
 import signal
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 import aiohttp
 import openai
 import pytest
 
-from edge_runtime.endpoint import requests, server
+from edge_runtime.endpoint import bodies, server
 from parts import tiny
-from parts.endpoints import FIXED, endpoint, endpoint_on_a_thread, post
-from parts.running import PATIENCE, fetch, metric, port_of, refused, run, serving, until
+from parts.endpoints import FIXED, endpoint, endpoint_on_a_thread, post, raw_post
+from parts.running import PATIENCE, fetch, metric, port_of, process, refused, run, serving, until
 from parts.verifiers import saying, table_backend
+from sqs_core.wire.messages import SUBPROTOCOL
 
 
 def test_other_callers_are_served_while_a_body_is_parsed(pair, cloud, monkeypatch):
@@ -27,7 +29,7 @@ def test_other_callers_are_served_while_a_body_is_parsed(pair, cloud, monkeypatc
     def held_parse(*arguments):
         entered.set()
         assert served.wait(PATIENCE)
-        return requests.parse(*arguments)
+        return bodies.parse(*arguments)
 
     monkeypatch.setattr(server, "parse", held_parse)
     with endpoint_on_a_thread(pair.draft, cloud) as url, ThreadPoolExecutor() as pool:
@@ -68,14 +70,66 @@ def test_a_key_can_be_asked_for_and_is_needed_beyond_loopback(pair, cloud):
 def test_hanging_up_stops_both_ends(pair, stream):
     backend = table_backend(pair, lambda text: tiny.np.arange(tiny.SIZE) * -0.1)
     with serving(backend) as cloud, endpoint(pair.draft, cloud, "--ignore-eos") as child:
-        body = json.dumps({"prompt": "a", "stream": stream}).encode()
-        with socket.create_connection(("127.0.0.1", port_of(child.url))) as caller:
-            head = f"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
-            caller.sendall(head.encode() + body)
+        with raw_post(child.url, {"prompt": "abc", "stream": stream}):
             until(lambda: metric(cloud, "sqs_tokens_total") > 5)
         until(lambda: metric(cloud, "sqs_requests_total", outcome="cancelled") == 1)
         assert metric(cloud, "sqs_active_requests") == 0
-        until(lambda: "status=499" in "".join(child.log))
+        line = until(lambda: next((line for line in child.log if "status=499" in line), None))
+        counts = {name: int(count) for name, count in re.findall(r"(\w+)=(\d+)\b", line)}
+        assert counts["prompt_tokens"] == len(tiny.tokenizer().encode("abc").ids)
+        assert counts["tokens"] >= counts["passes"] > 0
+
+
+def test_a_stream_that_nobody_reads_pauses_and_is_then_ended(pair, monkeypatch, caplog):
+    def dropped():
+        return next((each.fields for each in caplog.records if each.fields.get("status") == 499), None)
+
+    caplog.set_level("INFO", "edge_runtime.endpoint")
+    monkeypatch.setattr(server, "_STALL_S", 1)
+    with serving(saying(pair, "ab")) as cloud, endpoint_on_a_thread("", cloud) as url:
+        with raw_post(url, {"prompt": "a", "stream": True, "max_tokens": 6000}):
+            fields = until(dropped)
+        assert fields["error"] == "the caller read nothing in 1 s"
+        assert fields["tokens"] <= metric(cloud, "sqs_tokens_total") < 4000
+        assert metric(url.removesuffix("/v1"), "sqs_edge_active_requests") == 0
+
+
+def test_a_body_that_never_comes_gives_up_its_place(cloud, monkeypatch):
+    monkeypatch.setattr(server, "_STALL_S", 0.1)
+    with endpoint_on_a_thread("", cloud) as url, raw_post(url, {"prompt": "a"}, missing=1) as caller:
+        with suppress(ConnectionResetError):
+            assert caller.recv(1) == b""
+        until(lambda: metric(url.removesuffix("/v1"), "sqs_edge_requests_total", status="499") == 1)
+
+
+@pytest.mark.parametrize("header", ["X-Forwarded-For", "Forwarded"])
+def test_without_a_key_forwarded_requests_are_refused(url, header):
+    root, headers = url.removesuffix("/v1"), {header: "203.0.113.7"}
+    assert [fetch(root + route, None, headers).status for route in ("/v1/models", "/metrics")] == [403, 403]
+    assert fetch(f"{url}/completions", {"prompt": "a", **FIXED}, headers).status == 403
+    assert [fetch(root + route, None, headers).status for route in ("/health", "/ready")] == [200, 200]
+
+
+def test_it_starts_without_its_verifier_and_says_when_that_is_down(pair):
+    def state():
+        forwarded = {"X-Forwarded-For": "203.0.113.7"}  # --no-auth lets a proxy in.
+        up = metric(child.url, "sqs_edge_verifier_up", forwarded)
+        return fetch(f"{child.url}/health").status, json.loads(fetch(f"{child.url}/ready").text)["status"], up
+
+    with serving(saying(pair, "ab")) as cloud:
+        flags = "--port=0", "--no-auth", "--cloud", cloud
+    with process("sqs-edge", "serve", *flags, ready=r'waiting for the verifier" url=(\S+)') as child:
+        assert state() == (200, "verifier_down", 0)
+        assert fetch(f"{child.url}/ready").status == post(f"{child.url}/v1")[0] == 503
+        with serving(saying(pair, "ab"), port=port_of(cloud)):
+            until(lambda: "Serving table" in "".join(child.log))
+            assert state() == (200, "ok", 1) and post(f"{child.url}/v1")[0] == 200
+        assert state() == (200, "verifier_down", 0)
+
+
+def test_a_wrong_key_for_the_verifier_is_not_waited_out(pair):
+    with serving(saying(pair, "ab"), keys=["right"]) as cloud:
+        refused(run("sqs-edge", "serve", "--port=0", "--cloud", cloud, "--api-key=wrong"), "401", "--api-key")
 
 
 @pytest.mark.parametrize("first", ["models", "chat"])
@@ -114,8 +168,9 @@ def test_doubled_slashes_are_served_by_both_servers(url, cloud, expected):
         assert fetch(cloud + route.replace("/", "//")).status == 200
 
     async def upgrade():
-        async with aiohttp.ClientSession() as http, http.ws_connect(f"{cloud}//v1//generate") as link:
-            return not link.closed
+        async with aiohttp.ClientSession() as http:
+            link = await http.ws_connect(f"{cloud}//v1//generate", protocols=[SUBPROTOCOL])
+            return await link.close()
 
     assert asyncio.run(upgrade())
 

@@ -6,16 +6,13 @@ import re
 from typing import Literal, get_args, get_origin
 
 import edge_runtime
-from edge_runtime.endpoint.chat import ChatBody
-from edge_runtime.endpoint.completions import TextBody
-from edge_runtime.endpoint.responses.request import ResponsesBody
+from edge_runtime.endpoint.dialects import DIALECTS
 from edge_runtime.keywords import Keywords
 from edge_runtime.options import Options
 from edge_runtime.schemes import SCHEMES
 from parts import reference
 
 FROZEN = reference.ROOT / "tests/frozen"
-BODIES = {"/v1/completions": TextBody, "/v1/chat/completions": ChatBody, "/v1/responses": ResponsesBody}
 _PROTOCOLS = ("__enter__", "__exit__", "__aenter__", "__aexit__")
 
 
@@ -66,7 +63,7 @@ def _parameters(owner, function):
 
 def fields():
     """Each field that the endpoint's requests may have, at any depth."""
-    for route, body in BODIES.items():
+    for route, (body, _) in DIALECTS.items():
         schema = body.model_json_schema()
         yield route
         yield from (f"{route} {name}: required" for name in schema["required"])

@@ -120,7 +120,7 @@ def test_only_the_session_writes_stats():
     writers = set()
     for place, node in nodes(sources("edge_runtime/**/*.py"), ast.Attribute, ast.Subscript, ast.Call):
         if isinstance(node, ast.Call):
-            writes = re.match(r"(\w+\.)?Stats\(|(replace|setattr)\([\w.]*stats,", ast.unparse(node))
+            writes = re.match(r"(\w+\.)?Stats\((?!\))|(replace|setattr)\([\w.]*stats,", ast.unparse(node))
         else:
             writes = isinstance(node.ctx, ast.Store) and written.search(ast.unparse(node))
         if writes:

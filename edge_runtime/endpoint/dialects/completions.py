@@ -6,21 +6,20 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field
 
+from edge_runtime.endpoint.bodies import MAX_CHOICES, Generation, JsonObject
+from edge_runtime.endpoint.dialects.openai import MAX_PROMPTS, ChoicesBody, ChoicesReply, finite
 from edge_runtime.endpoint.errors import FieldError
-from edge_runtime.endpoint.replies import Choice, ChoicesReply, Json, finite
-from edge_runtime.endpoint.requests import MAX_CHOICES, MAX_PROMPTS, ChoicesBody, Generation
+from edge_runtime.endpoint.replies import ChoiceState
 from edge_runtime.results import Logprob, Piece
 from sqs_core.wire.messages import MAX_LOGPROBS
 
 _AS_BATCH = BeforeValidator(lambda one: one if isinstance(one, list) and int not in map(type, one[:1]) else [one])
 _FALSE_AS_NONE = BeforeValidator(lambda count: None if count is False else count)
-_Prompt = str | Annotated[list[int], Field(min_length=1, fail_fast=True)]
+_TextOrIds = str | Annotated[list[int], Field(min_length=1, fail_fast=True)]
 
 
-class TextBody(ChoicesBody):
-    prompt: Annotated[
-        list[_Prompt], Field(min_length=1, max_length=MAX_PROMPTS, fail_fast=True, exclude=True), _AS_BATCH
-    ]
+class CompletionBody(ChoicesBody):
+    prompt: Annotated[list[_TextOrIds], Field(min_length=1, max_length=MAX_PROMPTS, fail_fast=True), _AS_BATCH]
     logprobs: Annotated[Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None, _FALSE_AS_NONE] = None
 
     def generation(self) -> Generation:
@@ -32,33 +31,33 @@ class TextBody(ChoicesBody):
         return Generation(self.prompt, self.options() | {"raw": True, "split_reasoning": False}, self.n)
 
 
-class TextReply(ChoicesReply[TextBody]):
+class CompletionReply(ChoicesReply[CompletionBody]):
     id_prefix = "cmpl-"
     whole_kind = "text_completion"
     chunk_kind = "text_completion"
 
-    _offsets: "_Offsets"  # Of the choice that is being streamed.
+    _offsets: "_TextOffsets"  # Of the choice that is being streamed.
 
-    def _echo(self, prompt_index: int) -> str:
-        prompt = self._body.prompt[prompt_index]
+    def _echo(self, choice: ChoiceState) -> str:
+        prompt = self.body.prompt[choice.index // self.body.n] if self.body.echo else ""
         if isinstance(prompt, str):
             return prompt
-        if target := self._targets.current:
+        if target := self.targets.current:
             return str(target.tokenizer.decode(prompt, skip_special_tokens=False))
         raise FieldError("echo", "of token ids needs the verifier's tokenizer, and the draft is answering alone")
 
-    def _whole_choice(self, choice: Choice) -> Json:
+    def _whole_choice(self, choice: ChoiceState) -> JsonObject:
         result = choice.result
-        return {"text": choice.echo + result.text, "logprobs": _logprobs(result.logprobs, _Offsets())}
+        return {"text": self._echo(choice) + result.text, "logprobs": _logprobs(result.logprobs, _TextOffsets())}
 
-    def _chunk_choice(self, choice: Choice, piece: Piece) -> Json:
+    def _chunk(self, choice: ChoiceState, piece: Piece) -> JsonObject:
         if not choice.begun:
-            self._offsets = _Offsets()
-        text = piece.text if choice.begun else choice.echo + piece.text
+            self._offsets = _TextOffsets()
+        text = piece.text if choice.begun else self._echo(choice) + piece.text
         return {"text": text, "logprobs": _logprobs([piece.logprob] if piece.logprob else None, self._offsets)}
 
 
-class _Offsets:
+class _TextOffsets:
     """Where each token starts in the answer, in characters. A token may hold part of one."""
 
     def __init__(self) -> None:
@@ -71,7 +70,7 @@ class _Offsets:
         return start
 
 
-def _logprobs(logprobs: Sequence[Logprob] | None, offsets: _Offsets) -> Json | None:
+def _logprobs(logprobs: Sequence[Logprob] | None, offsets: _TextOffsets) -> JsonObject | None:
     if logprobs is None:
         return None
     return {

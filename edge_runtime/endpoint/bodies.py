@@ -1,0 +1,130 @@
+"""From a request's bytes to its `Generation`, in any dialect. What cannot be honoured is refused by name."""
+
+import json
+import reprlib
+from abc import abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, ValidationError, create_model
+
+from edge_runtime.endpoint.errors import FieldError
+from edge_runtime.keywords import KEYWORDS
+from edge_runtime.text.prompt import Prompt
+from sqs_core.plumbing.web.access import RefusedError
+
+JsonObject = dict[str, Any]
+
+MAX_BODY_BYTES = 2**23
+MAX_VALUES = 2**18
+MAX_DEPTH = 100
+MAX_MESSAGES = 2**15
+MAX_CHOICES = 128
+
+_CALLER_FIELDS = ("user", "safety_identifier", "prompt_cache_key")
+_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
+_COMPLAINTS = {  # In place of pydantic's words, by its kind of error.
+    "missing": ("is required", "missing_required_parameter"),
+    "model_type": ("must be an object", "invalid_type"),
+    "none_required": ("is not supported", "unsupported_parameter"),
+    "extra_forbidden": ("is not supported", "unsupported_parameter"),
+}
+
+
+@dataclass(frozen=True)
+class Generation:
+    """The one form of a conversation: `n` answers to each prompt. Prompts and options are those of the Python API."""
+
+    prompts: Sequence[Prompt]
+    options: JsonObject  # None stands for the endpoint's default.
+    n: int = 1
+
+
+class Body(BaseModel, strict=True):
+    """Every list should fail fast, since pydantic holds the GIL while it collects an error for each item."""
+
+    field_names: ClassVar[dict[str, str]] = {}  # For errors: the field of each option that goes by another name.
+    ignored: ClassVar[tuple[str, ...]] = ()  # Fields that say nothing about the answer.
+    neutral: ClassVar[dict[str, tuple[object, ...]]] = {}  # Unsupported fields, and their values that ask for nothing.
+    reasons: ClassVar[dict[str, str]] = {}  # Why a field is unsupported.
+    forms: ClassVar[dict[str, str]] = {}  # The complaint about a field that has several forms.
+
+    stream: bool = False
+
+    @abstractmethod
+    def generation(self) -> Generation: ...
+
+    def options(self) -> JsonObject:
+        """The fields that have an option's name. A dialect replaces those that it spells in its own way."""
+        return self.model_dump(include=set(KEYWORDS), exclude_none=True)
+
+
+B = TypeVar("B", bound=Body)
+
+
+def with_options(*names: str) -> Callable[[type[B]], type[B]]:
+    """Give a body a field for each of these options, with the option's own name and type."""
+    fields: JsonObject = {name: (KEYWORDS[name].annotation, None) for name in names}
+    return lambda kind: create_model(kind.__name__, __base__=kind, **fields)
+
+
+def parse(data: bytes, kind: type[Body]) -> tuple[Body, Generation, str]:
+    """The third is what the request says of who is calling. A null stands for the default. It blocks."""
+    fields = {name: value for name, value in _json_object(data).items() if value is not None}
+    known = {*kind.model_fields, *kind.ignored, *_CALLER_FIELDS, "metadata"}
+    for name, value in fields.items():
+        neutral = any(type(value) is type(each) and value == each for each in kind.neutral.get(name, ()))
+        if not (name in known or neutral):
+            ending = f": {kind.reasons[name]}" if name in kind.reasons else ""
+            if name in kind.neutral:
+                raise FieldError(name, f"is not supported with this value{ending}", "unsupported_value")
+            raise FieldError(name, f"is not supported{ending}", "unsupported_parameter")
+    try:
+        body = kind.model_validate(fields)
+    except ValidationError as error:
+        raise _field_error(error, kind.forms) from None
+    user_id = metadata.get("user_id") if isinstance(metadata := fields.get("metadata"), dict) else None
+    return body, body.generation(), json.dumps([*map(fields.get, _CALLER_FIELDS), user_id])
+
+
+def _json_object(data: bytes) -> JsonObject:
+    """The limits are checked on the bytes, since the parser would hold the GIL, and so every stream, to its end."""
+    unescaped = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    outside_strings = b"".join(unescaped.split(b'"', 4 * MAX_VALUES)[::2])  # A value and its name have 4 quotes.
+    brackets = outside_strings.translate(None, _NOT_BRACKETS)
+    if outside_strings.count(b",") + len(brackets) // 2 > MAX_VALUES:
+        raise RefusedError(400, f"the body is over the limit of {MAX_VALUES} JSON values")
+    if (depth := max(accumulate(1 if each in b"[{" else -1 for each in brackets), default=0)) > MAX_DEPTH:
+        raise RefusedError(400, f"the body is nested {depth} levels deep, and the limit is {MAX_DEPTH}")
+    try:
+        fields = json.loads(data.decode("utf-8-sig"))
+    except ValueError as error:
+        raise RefusedError(400, f"the body is not valid JSON in UTF-8: {error}") from None
+    if not isinstance(fields, dict):
+        raise RefusedError(400, "the body must be a JSON object")
+    return fields
+
+
+def _field_error(error: ValidationError, forms: dict[str, str]) -> FieldError:
+    first = error.errors()[0]
+    if (field := str(first["loc"][0])) in forms:
+        return FieldError(field, forms[field])
+    steps = [step for step in first["loc"] if not str(step).startswith("<")]  # <tag> names a member of a union.
+    name = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in steps)[1:]
+    given = first["input"]
+    if first["type"] == "union_tag_invalid":
+        return FieldError(f"{name}.type", f"cannot be {_described(given['type'])}", "unsupported_value")
+    if first["type"] in _COMPLAINTS:
+        return FieldError(name, *_COMPLAINTS[first["type"]])
+    rule = first["msg"].partition(" should ")[2].replace(" after validation", "")
+    if first["type"] in ("too_long", "too_short"):  # The rule ends with the count.
+        return FieldError(name, f"must {rule}")
+    code = "invalid_type" if first["type"].endswith("_type") else "invalid_value"
+    complaint = f"must {rule}" if rule else f"is not valid ({first['msg']})"
+    return FieldError(name, f"{complaint}, not {_described(given)}", code)
+
+
+def _described(value: object) -> str:
+    return "a list" if isinstance(value, list) else "an object" if isinstance(value, dict) else reprlib.repr(value)

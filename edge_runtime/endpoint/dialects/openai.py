@@ -1,0 +1,202 @@
+"""What OpenAI's three routes share."""
+
+import json
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Annotated, ClassVar, Literal, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, Field, Strict
+
+from edge_runtime.endpoint.bodies import MAX_CHOICES, Body, JsonObject, with_options
+from edge_runtime.endpoint.errors import ErrorReply, FieldError
+from edge_runtime.endpoint.replies import ChoiceState, Reply, stats_fields
+from edge_runtime.keywords import KEYWORDS
+from edge_runtime.results import Logprob, Piece, ToolCall
+from edge_runtime.schemes import SCHEMES
+
+MAX_PROMPTS = 32
+MAX_TOOLS = 128
+
+
+class TextPart(BaseModel, strict=True):
+    type: Literal["text"]
+    text: str
+
+
+def joined(parts: Sequence[TextPart]) -> str:
+    return "\n".join(part.text for part in parts)
+
+
+AS_PARTS = BeforeValidator(lambda text: [{"type": "text", "text": text}] if isinstance(text, str) else text or [])
+_AS_STOPS = BeforeValidator(lambda stop: [each for each in (stop if isinstance(stop, list) else [stop]) if each != ""])
+TextParts = Annotated[list[TextPart], Field(fail_fast=True), AS_PARTS]
+Verbosity = Literal["low", "medium", "high"]
+_Biases = dict[Annotated[int, Strict(False)], Annotated[float, Strict(False)]]
+
+
+class FunctionSpec(BaseModel, strict=True):
+    name: str
+    description: str | None = None
+    parameters: JsonObject | None = None
+    strict: bool | None = None
+
+
+class NamedSchema(BaseModel, strict=True):
+    name: str | None = None
+    description: str | None = None
+    schema_: JsonObject | None = Field(default=None, alias="schema")
+    strict: bool | None = None  # A schema is enforced either way.
+
+    def for_format(self, kind: str, field: str) -> JsonObject | None:
+        if kind == "json_schema" and self.schema_ is None:
+            raise FieldError(f"{field}.schema", "is required", "missing_required_parameter")
+        return {"json_object": {"type": "object"}, "json_schema": self.schema_}.get(kind)
+
+
+@with_options(*(name for name, keyword in KEYWORDS.items() if keyword.http and keyword.scalar))
+class OpenAiBody(Body):
+    ignored = ("model", "service_tier", "prompt_cache_retention", "prompt_cache_options", "parallel_tool_calls")
+    neutral: ClassVar[dict[str, tuple[object, ...]]] = {
+        "best_of": (1,),
+        "top_logprobs": (0,),
+        "suffix": ("",),
+        "store": (False,),
+        "background": (False,),
+        "truncation": ("disabled",),
+        "verbosity": ("medium",),
+        "tools": ([],),
+        "functions": ([],),
+        "tool_choice": ("none", "auto"),
+        "function_call": ("none", "auto"),
+        "modalities": (["text"],),
+    }
+    forms: ClassVar[dict[str, str]] = {
+        "prompt": f"must be a string or a list of token ids, or up to {MAX_PROMPTS} of those",
+        "stop": "must be a string or a list of strings",
+        "logit_bias": "must map token ids to numbers",
+        "tool_choice": "must be 'auto', 'none', 'required' or a function to call",
+    }
+
+    stream_options: JsonObject = Field({})
+    chat_template_kwargs: JsonObject = Field({})
+    # These three differ from the options of the same names.
+    scheme: Literal[tuple(SCHEMES)] | None = None  # type: ignore[valid-type]  # module:Class would run a caller's code.
+    stop: Annotated[list[str], Field(fail_fast=True), _AS_STOPS] | None = None
+    logit_bias: Annotated[_Biases, Field(fail_fast=True)] | None = None
+
+    def options(self, verbosity: Verbosity | None = None) -> JsonObject:
+        options = super().options()
+        options["template_options"] = ({"verbosity": verbosity} if verbosity else {}) | self.chat_template_kwargs
+        if "seed" in options:  # OpenAI's seeds are signed.
+            options["seed"] %= 2**64
+        if options.get("top_k") == -1:  # vLLM's word for off.
+            options["top_k"] = 0
+        return options
+
+
+class _ResponseFormat(BaseModel, strict=True, extra="forbid"):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema = NamedSchema()
+
+
+class _PredictedContent(BaseModel, strict=True):
+    type: Literal["content"] = "content"
+    content: TextParts
+
+
+@with_options("max_tokens")
+class ChoicesBody(OpenAiBody):
+    """The fields of both chat and text completions."""
+
+    field_names: ClassVar[dict[str, str]] = {
+        "json_schema": "response_format",
+        "template_options": "chat_template_kwargs",
+    }
+
+    max_completion_tokens: int | None = None
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    echo: bool = False
+    response_format: _ResponseFormat = _ResponseFormat(type="text")
+    prediction: _PredictedContent | None = None
+
+    def options(self, verbosity: Verbosity | None = None) -> JsonObject:
+        options = super().options(verbosity)
+        if self.max_completion_tokens is not None:
+            options["max_tokens"] = self.max_completion_tokens
+        form = self.response_format
+        options["json_schema"] = form.json_schema.for_format(form.type, "response_format.json_schema")
+        options["prediction"] = self.prediction and "".join(part.text for part in self.prediction.content)
+        return options
+
+
+C = TypeVar("C", bound=ChoicesBody)
+
+
+class ChoicesReply(Reply[C]):
+    """A chat or text completion."""
+
+    id_prefix: ClassVar[str]
+    whole_kind: ClassVar[str]
+    chunk_kind: ClassVar[str]
+
+    def events(self, choice: ChoiceState, piece: Piece) -> str:
+        result = piece.result
+        if not (self.body.stream and (piece.text or piece.reasoning or piece.tool_calls or piece.logprob or result)):
+            return ""
+        chunk = {"index": choice.index, **self._chunk(choice, piece), "finish_reason": result and result.finish_reason}
+        return _event(self._envelope(self.chunk_kind, [chunk]) | (stats_fields(result) if result else {}))
+
+    def end(self) -> str:
+        usage = self._envelope(self.chunk_kind, []) | {"usage": self._usage()}
+        return (_event(usage) if self.body.stream_options.get("include_usage") else "") + "data: [DONE]\n\n"
+
+    def fail(self, error: ErrorReply) -> str:
+        return _event(self.error_body(error))
+
+    def whole(self) -> JsonObject:
+        choices = [
+            {"index": choice.index, **self._whole_choice(choice), "finish_reason": choice.result.finish_reason}
+            for choice in self.choices
+        ]
+        body = self._envelope(self.whole_kind, choices) | {"usage": self._usage()}
+        return body | stats_fields(self.choices[-1].result)
+
+    @abstractmethod
+    def _whole_choice(self, choice: ChoiceState) -> JsonObject: ...
+
+    @abstractmethod
+    def _chunk(self, choice: ChoiceState, piece: Piece) -> JsonObject: ...
+
+    def _envelope(self, kind: str, choices: list[JsonObject]) -> JsonObject:
+        name = self.id_prefix + self.request_id
+        return {"id": name, "created": self.created, "model": self.model(), "object": kind, "choices": choices}
+
+    def _usage(self) -> JsonObject:
+        stats = [choice.result.stats for choice in self.choices]
+        read = sum(each.prompt_tokens for each in stats[:: self.body.n])  # Each prompt counts once.
+        written = sum(each.tokens for each in stats)
+        details = {
+            "reasoning_tokens": sum(choice.reasoning_tokens for choice in self.choices),
+            "accepted_prediction_tokens": sum(each.accepted_from.get("prediction", 0) for each in stats),
+        }
+        counts = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
+        return counts | {"completion_tokens_details": details}
+
+
+def call_entry(call: ToolCall) -> JsonObject:
+    return {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def finite(logprob: float) -> float:
+    return max(-9999.0, logprob)  # OpenAI's stand-in for minus infinity, which JSON lacks.
+
+
+def logprob_entry(logprob: Logprob) -> JsonObject:
+    def fields(each: Logprob) -> JsonObject:
+        return {"token": each.text, "bytes": list(each.bytes), "logprob": finite(each.logprob)}
+
+    return fields(logprob) | {"top_logprobs": [fields(each) for each in logprob.top]}
+
+
+def _event(data: JsonObject) -> str:
+    return f"data: {json.dumps(data)}\n\n"
