@@ -10,7 +10,7 @@ from time import perf_counter
 from edge_runtime import candidates
 from edge_runtime.candidates import Candidate, Device, NoGainError, Speeds
 from edge_runtime.drafting import Connected, Event, Report
-from edge_runtime.drafting.rest import NOT_READY
+from edge_runtime.drafting.backoff import NOT_READY
 from edge_runtime.drafting.timing import Timing
 from edge_runtime.drafting.worker import DraftSettings, DraftWorker
 from edge_runtime.fetching import check_checkpoint, download_notice, exported, in_background, learn_target

@@ -24,7 +24,7 @@ class PassCosts:
             fits.append((np.square(terms @ line - 1).sum(), int(knee), *line))
         _, self._knee, a, b = min(fits)
         self._line = [float(a), max(float(b), 0), 0]
-        self._least = self._line[0] / 1000
+        self._min_seconds = self._line[0] / 1000
         # It is updated between passes, where plain floats are many times quicker than numpy.
         self._covariance: list[list[float]] = np.diag(np.square(0.3 * np.array([a, b, a / _HEAVY_CACHE]))).tolist()
 
@@ -48,7 +48,7 @@ class PassCosts:
         past_knee = max(0, rows - self._knee)
         spread = [a + b * past_knee + c * cached for a, b, c in covariance]
         variance = spread[0] + spread[1] * past_knee + spread[2] * cached + (_NOISE * expected) ** 2
-        for i, least in enumerate((self._least, 0, 0)):
-            line[i] = max(least, line[i] + spread[i] / variance * surprise)
+        for i, floor in enumerate((self._min_seconds, 0, 0)):
+            line[i] = max(floor, line[i] + spread[i] / variance * surprise)
             for j in range(3):
                 covariance[i][j] -= spread[i] * spread[j] / variance

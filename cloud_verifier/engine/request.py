@@ -37,8 +37,8 @@ def read_open(frame: bytes, info: Info) -> m.Open:
         raise ProtocolError(
             Code.INVALID_REQUEST, f"{opening.max_length} tokens do not fit the context of {info.context_length}"
         )
-    if opening.prompt_length > (most := info.longest_prompt):
-        raise ProtocolError(Code.TOO_LARGE, f"a prompt of {opening.prompt_length} tokens is over the limit of {most}")
+    if opening.prompt_length > (limit := info.longest_prompt):
+        raise ProtocolError(Code.TOO_LARGE, f"a prompt of {opening.prompt_length} tokens is over the limit of {limit}")
     if opening.grammar and opening.ignore_eos:
         raise ProtocolError(Code.INVALID_REQUEST, "ignore_eos cannot go with a grammar: nothing can follow its end")
     return opening

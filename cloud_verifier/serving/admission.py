@@ -25,9 +25,9 @@ class Admission:
         return sum(conversation.idle for conversation in self._open)
 
     def check_key(self, owner: int) -> None:
-        most = self._limits.requests_per_key
-        if sum(each.owner == owner and each.has_request for each in self._conversations) >= most:
-            raise RefusedError(429, f"this key is at its limit of {most} requests at once")
+        limit = self._limits.requests_per_key
+        if sum(each.owner == owner and each.has_request for each in self._conversations) >= limit:
+            raise RefusedError(429, f"this key is at its limit of {limit} requests at once")
 
     @contextmanager
     def hold_slot(self, conversation: Conversation, now: float) -> Iterator[None]:

@@ -49,8 +49,8 @@ if __name__ == "__main__":
     if sys.platform != "win32":
         from resource import RLIMIT_CORE, RLIMIT_DATA, getrlimit, setrlimit
 
-        for kind, most in ((RLIMIT_CORE, 0), (RLIMIT_DATA, _MEMORY_BYTES)):
+        for kind, limit in ((RLIMIT_CORE, 0), (RLIMIT_DATA, _MEMORY_BYTES)):
             with suppress(ValueError, OSError):  # macOS refuses a limit on memory.
-                setrlimit(kind, (most, getrlimit(kind)[1]))
+                setrlimit(kind, (limit, getrlimit(kind)[1]))
     with suppress(EOFError, OSError):
         _serve()

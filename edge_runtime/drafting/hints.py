@@ -6,8 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from edge_runtime.drafting import Connected, Event, Report
-from edge_runtime.drafting.pace import Pace
-from edge_runtime.drafting.rest import Rest
+from edge_runtime.drafting.backoff import Backoff
+from edge_runtime.drafting.schedule import FrameSchedule
 from edge_runtime.drafting.timing import Stopwatch, Timing
 from sqs_core.drafting.guess import guess
 from sqs_core.drafting.lookup import Guess, Lookup
@@ -18,7 +18,7 @@ from sqs_core.wire import messages as m
 from sqs_core.wire.codec import Codec
 
 _WIDTH = 4  # Rows in a step.
-_MIN_REACH = 0.012  # The least chance that the text passes through a node, for it to be kept,
+_MIN_REACH = 0.012  # The least probability that the text passes through a node, for it to be kept,
 _MIN_STEP_WORTH = 0.005  # the least worth of the best leaf, for a step to run,
 _MIN_FRAME_WORTH = 0.03  # and of a frame's hints together, for it to be sent.
 _MIN_GUESS_REACH = 0.2  # From the node that a run of guesses hangs under.
@@ -39,28 +39,28 @@ class HintDrafter:
         self._codec = Codec(opening.vocabulary)
         self._lookup = Lookup()
         self._lookup.extend(tree.tokens)
-        self._rest = Rest(timing)
+        self._backoff = Backoff(timing)
         self._stopwatch = Stopwatch(timing)
-        self._pace: Pace | None = None  # None until the cloud is ready.
+        self._schedule: FrameSchedule | None = None  # None until the cloud is ready.
         self._nodes: dict[Node, float] = {}  # Each with its reach, parents first.
         self._drafting = True  # Whether the next step has anything to run.
         self._sent = 0
         self._move_root()
 
     def report(self) -> Report:
-        return Report(self._rest.reason)
+        return Report(self._backoff.reason)
 
     def handle(self, event: Event) -> None:
         if isinstance(event, Connected):
-            self._pace = None
+            self._schedule = None
             self._sent += m.HINT_MEMORY + 1  # Everything sent so far is now too old to refer to.
         elif isinstance(event.message, m.Ready):
-            self._pace = Pace(self._timing, event.at)
-        elif isinstance(event.message, m.Tokens) and self._pace:
-            self._pace.answered(event.message, event.at)
+            self._schedule = FrameSchedule(self._timing, event.at)
+        elif isinstance(event.message, m.Tokens) and self._schedule:
+            self._schedule.answered(event.message, event.at)
             root = self._tree.root
             first = root.first_choice()
-            self._rest.record(event.message, None if root.logits is None else first is root.child(event.tokens[0]))
+            self._backoff.record(event.message, None if root.logits is None else first is root.child(event.tokens[0]))
             self._tree.commit(event.tokens)
             self._lookup.extend(event.tokens)
             self._move_root()
@@ -79,15 +79,15 @@ class HintDrafter:
 
     def poll(self, now: float) -> m.Hints | None:
         if self._stopwatch.stop(now):
-            self._rest.stepped()
+            self._backoff.stepped()
         self.wake_at = None
-        if self._pace is None or self._tree.retired or not (room := self._pace.room):
+        if self._schedule is None or self._tree.retired or not (room := self._schedule.room):
             return None
-        if now < (send_at := self._pace.send_at(self._drafting)):
+        if now < (send_at := self._schedule.send_at(self._drafting)):
             self.wake_at = send_at
             return None
         # Nodes down to this length are behind the cloud by the time they arrive, and serve only as the way down.
-        stale = len(self._tree.tokens) + self._pace.passes_ahead(now)
+        stale = len(self._tree.tokens) + self._schedule.passes_ahead(now)
         unsent = [node for node in self._nodes if node.length > stale and self._wanted(node)]
         if sum(map(self._nodes.__getitem__, unsent)) < _MIN_FRAME_WORTH:
             return None
@@ -99,21 +99,21 @@ class HintDrafter:
             for hint in (self._hint(above) for above in node.path() if not self._held(above)):
                 hints.append(hint)
                 bits += self._codec.hint_bits(hint)
-        self._pace.sent(bits, now)
+        self._schedule.sent(bits, now)
         return m.Hints(len(self._tree.tokens) % 256, tuple(hints))
 
     def _move_root(self) -> None:
         self._nodes = dict(self._tree.likeliest(_MIN_REACH))
-        self._drafting = not self._rest.resting
+        self._drafting = not self._backoff.resting
         if self._tree.root.logits is None:
             self._guess_under(self._tree.root)
 
     def _best_leaves(self, now: float) -> list[Node]:
         """A leaf is worth its reach, less what is lost on the way down to where the cloud will be."""
         tree = self._tree
-        if self._rest.resting or tree.size >= _MAX_NODES:
+        if self._backoff.resting or tree.size >= _MAX_NODES:
             return []
-        ahead = self._pace.passes_ahead(now + self._timing.step) if self._pace else 1
+        ahead = self._schedule.passes_ahead(now + self._timing.step) if self._schedule else 1
         horizon = len(tree.tokens) + min(ahead * _TOKENS_PER_PASS, _MAX_DEPTH / 2)
         worth = {
             node: reach * _DECAY ** max(0.0, horizon - node.length)
@@ -129,24 +129,24 @@ class HintDrafter:
             if copy := self._lookup.copy([above.token for above in node.path()]):
                 logits[ids == copy.token] += _COPY_NUDGE * copy.matched
         keys = [position_key(self._opening.seed, node.length) for node in nodes]
-        for node, chances in zip(nodes, guess(rows, self._opening.sampling, keys), strict=True):
-            self._lookup.remember(node.length, node.token, next(iter(chances)))
-            for token, chance in (dict.fromkeys(node.children, 0.0) | chances).items():
-                if chance >= _MIN_REACH or token in node.children:
-                    self._set_chance(node, token, chance)
+        for node, probabilities in zip(nodes, guess(rows, self._opening.sampling, keys), strict=True):
+            self._lookup.remember(node.length, node.token, next(iter(probabilities)))
+            for token, probability in (dict.fromkeys(node.children, 0.0) | probabilities).items():
+                if probability >= _MIN_REACH or token in node.children:
+                    self._set_probability(node, token, probability)
         for node in nodes:
             if (best := node.first_choice()) and not best.children:
                 self._guess_under(best)
 
-    def _set_chance(self, parent: Node, token: int, chance: float) -> None:
+    def _set_probability(self, parent: Node, token: int, probability: float) -> None:
         node = parent.child(token)
-        node.chance = chance
-        if (reach := self._nodes.get(parent, 0.0) * chance) >= _MIN_REACH:
+        node.probability = probability
+        if (reach := self._nodes.get(parent, 0.0) * probability) >= _MIN_REACH:
             self._nodes[node] = reach
         else:
             self._nodes.pop(node, None)
         for child in node.children.values():
-            self._set_chance(node, child.token, child.chance)
+            self._set_probability(node, child.token, child.probability)
 
     def _guess_under(self, node: Node) -> None:
         """Hang a run of guesses under a leaf, for as long as it stays likely."""
@@ -155,9 +155,9 @@ class HintDrafter:
         while node in self._nodes and self._open_ended(node):
             forced = self._tree.forced(drafted)
             guessed = self._lookup.follow(drafted) if forced is None else Guess(forced, 1.0)
-            if guessed is None or (reach := reach * guessed.chance) < _MIN_GUESS_REACH:
+            if guessed is None or (reach := reach * guessed.probability) < _MIN_GUESS_REACH:
                 break
-            self._set_chance(node, guessed.token, guessed.chance)
+            self._set_probability(node, guessed.token, guessed.probability)
             node = node.child(guessed.token)
             drafted.append(node.token)
 
@@ -183,4 +183,4 @@ class HintDrafter:
         back = 0 if parent.parent is None or parent.sent is None else self._sent - parent.sent
         node.sent = self._sent
         self._sent += 1
-        return m.Hint(back, node.token, min(int(node.chance * m.CONFIDENCES), m.CONFIDENCES - 1))
+        return m.Hint(back, node.token, min(int(node.probability * m.CONFIDENCES), m.CONFIDENCES - 1))

@@ -10,7 +10,7 @@ from itertools import islice
 
 from edge_runtime import defaults
 from edge_runtime.drafting import Connected, Event, Report
-from edge_runtime.drafting.length import Length, claims
+from edge_runtime.drafting.length import RoundLength, acceptances
 from edge_runtime.drafting.timing import FRAME_OVERHEAD, Stopwatch, Timing
 from edge_runtime.options import Options
 from sqs_core.drafting.guess import guess
@@ -24,7 +24,7 @@ from sqs_core.wire import messages as m
 from sqs_core.wire.combinatorial import paper_bits, proposal_bits
 
 _WIDTH = 4  # Leaves in a step ahead.
-_MIN_REACH = 0.01  # The least chance that the next round needs a node.
+_MIN_REACH = 0.01  # The least probability that the next round needs a node.
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class _Described:
     """A position's q̂, before any token is drawn from it."""
 
     lattice: Lattice
-    claims: dict[int, float]
+    acceptances: dict[int, float]
     kept: int
     dropped: float
     clipped: float
@@ -40,9 +40,9 @@ class _Described:
     bits: int
 
     @property
-    def claim(self) -> float:
-        """The chance that a token drawn from it stands."""
-        return sum(self.lattice.probability(token) * claim for token, claim in self.claims.items())
+    def acceptance(self) -> float:
+        """The probability that a token drawn from it is accepted."""
+        return sum(self.lattice.probability(token) * acceptance for token, acceptance in self.acceptances.items())
 
 
 class RoundDrafter:
@@ -54,7 +54,7 @@ class RoundDrafter:
         self._timing = timing
         self._options = options
         self._sparsifier = options.chosen_sparsifier()
-        self._length = Length()
+        self._length = RoundLength()
         self._stopwatch = Stopwatch(timing)
         self._budget = options.budget or (float("inf") if options.draft_length else defaults.BUDGET)
         self._paper_bits = 0.0
@@ -86,7 +86,7 @@ class RoundDrafter:
         accepted = sum(node.token == token for (node, _), token in zip(self._round, tokens, strict=False))
         self._sparsifier.commit(min(len(tokens), len(self._round)))  # The extra token makes no update.
         steps = len(self._round) if self._options.must_repeat else self._steps  # Drafting ahead runs by the clock.
-        self._length.record([about.claims[node.token] for node, about in self._round], accepted, steps)
+        self._length.record([about.acceptances[node.token] for node, about in self._round], accepted, steps)
         for index, (node, about) in enumerate(self._round):
             self._trace(
                 node, about, "accepted" if index < accepted else "rejected" if index < len(tokens) else "unused"
@@ -145,7 +145,7 @@ class RoundDrafter:
                 break
             self._tip = self._draw(self._tip, about.lattice)
             self._round.append((self._tip, about))
-            self._reach *= self._length.chance(about.claims[self._tip.token])
+            self._reach *= self._length.probability(about.acceptances[self._tip.token])
         return True
 
     def _worth_drafting(self) -> bool:
@@ -159,7 +159,7 @@ class RoundDrafter:
         if about.bits + sum(earlier.bits for _, earlier in self._round) > self._budget:
             return False
         fixed = self._options.draft_length
-        return bool(fixed) or self._length.worth_sending(self._reach, about.claim, about.bits, self._costs)
+        return bool(fixed) or self._length.worth_sending(self._reach, about.acceptance, about.bits, self._costs)
 
     def _has_next(self, node: Node) -> bool:
         return self._tree.fits(node) and node.length + 1 < self._opening.max_length and node.token not in self._ends
@@ -172,19 +172,21 @@ class RoundDrafter:
         kept = checked_select(self._sparsifier, q)
         lattice, clipped = quantise(q, kept, opening.resolution)
         bits = proposal_bits(len(lattice.ids), opening.vocabulary, opening.resolution)
-        return _Described(lattice, claims(node.logits, lattice), len(kept), dropped_mass(q, kept), clipped, beta, bits)
+        return _Described(
+            lattice, acceptances(node.logits, lattice), len(kept), dropped_mass(q, kept), clipped, beta, bits
+        )
 
     def _draw(self, node: Node, lattice: Lattice) -> Node:
         return node.child(lattice.sample(round_key(self._opening.seed, Purpose.DRAFT, node.prefix_hash)))
 
     def _guess_outcomes(self) -> None:
-        """Lay out how the round may end: each drafted token stands, or gives way to one of a few corrections."""
+        """Lay out how the round may end: each drafted token is accepted, or gives way to one of a few corrections."""
         self._outcomes_guessed = True
         for node, about in self._round:
             assert node.parent is not None
-            stands = self._length.chance(about.claims[node.token])
-            self._guess_verdict(node.parent, node.token, 1 - stands)
-            node.chance = stands
+            accepted = self._length.probability(about.acceptances[node.token])
+            self._guess_verdict(node.parent, node.token, 1 - accepted)
+            node.probability = accepted
         if self._tip.logits is not None:
             self._guess_verdict(self._tip, None, 1.0)
 
@@ -193,14 +195,14 @@ class RoundDrafter:
         key = round_key(self._opening.seed, Purpose.RESAMPLE, node.prefix_hash)
         row = shortlist(node.logits[None])
         row.logits[row.ids == rejected] -= 1e4
-        for token, chance in guess(row, self._opening.sampling, [key])[0].items():
-            node.child(token).chance = weight * chance
+        for token, probability in guess(row, self._opening.sampling, [key])[0].items():
+            node.child(token).probability = weight * probability
 
     def _guess_draft(self, node: Node) -> None:
         """The sparsifier's state here is only near what it will be, which is good enough for a guess."""
         about = self._describe(node)
         child = self._draw(node, about.lattice)
-        child.chance = self._length.chance(about.claims[child.token])
+        child.probability = self._length.probability(about.acceptances[child.token])
 
     def _trace(self, node: Node, about: _Described, verdict: str) -> None:
         opening = self._opening

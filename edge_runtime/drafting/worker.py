@@ -12,7 +12,7 @@ from tokenizers import Tokenizer
 
 from edge_runtime import defaults
 from edge_runtime.drafting import Event, Output, Report
-from edge_runtime.drafting.rest import NOT_READY
+from edge_runtime.drafting.backoff import NOT_READY
 from edge_runtime.drafting.speculator import Speculator
 from edge_runtime.drafting.timing import Timing
 from edge_runtime.options import Options

@@ -97,8 +97,8 @@ class ForeignTree(Tree):
             return True
         room = self.context - WINDOW
         root = self._places[self.root]
-        most = root.settled.length + self._translation.bound(root.tail, [above.token for above in node.path()])
-        return most < room or self._place(node).settled.length < room
+        longest = root.settled.length + self._translation.bound(root.tail, [above.token for above in node.path()])
+        return longest < room or self._place(node).settled.length < room
 
     def expand(self, leaves: Sequence[Node]) -> list[Node]:
         if self.retired:

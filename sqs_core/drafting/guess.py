@@ -14,14 +14,16 @@ _NOISE_WEIGHT = 0.85  # A target is surer than its draft, so the noise decides l
 
 
 def guess(rows: Shortlist, sampling: Sampling, keys: Sequence[int]) -> list[dict[int, float]]:
-    """For each row and its noise key, the likeliest choices with their chances, the best first."""
+    """For each row and its noise key, the likeliest choices with their probabilities, the best first."""
     noise = _cap_noise(rows.logits, sampling, gumbel(np.array(keys, np.uint64)[:, None], rows.ids))
     # The target takes the argmax of logit + temperature × noise, so the error is the same at every temperature.
     scores = rows.logits + _NOISE_WEIGHT * sampling.temperature * noise
-    chances = np.exp((scores - scores.max(axis=1, keepdims=True)) / _LOGIT_ERROR)
-    chances /= chances.sum(axis=1, keepdims=True)
-    best = np.arange(len(keys))[:, None], np.argsort(-chances, axis=1)[:, :_GUESSES]
-    return [dict(zip(*row, strict=True)) for row in zip(rows.ids[best].tolist(), chances[best].tolist(), strict=True)]
+    probabilities = np.exp((scores - scores.max(axis=1, keepdims=True)) / _LOGIT_ERROR)
+    probabilities /= probabilities.sum(axis=1, keepdims=True)
+    best = np.arange(len(keys))[:, None], np.argsort(-probabilities, axis=1)[:, :_GUESSES]
+    return [
+        dict(zip(*row, strict=True)) for row in zip(rows.ids[best].tolist(), probabilities[best].tolist(), strict=True)
+    ]
 
 
 def _cap_noise(ranked: Floats, sampling: Sampling, noise: Floats) -> Floats:

@@ -5,15 +5,15 @@ from typing import NamedTuple
 
 _KEYS = (4, 2)  # The lengths of run that are indexed, longest first.
 LONGEST_MATCH = 8
-_COPY_CHANCE = {2: 0.3, 3: 0.45, 4: 0.55, 5: 0.65, 6: 0.7, 7: 0.75, LONGEST_MATCH: 0.88}  # By tokens matched.
-_SAME_PLACE_CHANCE = 0.6
-_SAME_TOKEN_CHANCE = 0.25
+_COPY_PROBABILITY = {2: 0.3, 3: 0.45, 4: 0.55, 5: 0.65, 6: 0.7, 7: 0.75, LONGEST_MATCH: 0.88}  # By tokens matched.
+_SAME_PLACE_PROBABILITY = 0.6
+_SAME_TOKEN_PROBABILITY = 0.25
 _MAX_CHOICES = 8192
 
 
 class Guess(NamedTuple):
     token: int
-    chance: float
+    probability: float
     matched: int = 0  # For a copy, how many tokens match before it.
 
 
@@ -43,14 +43,17 @@ class Lookup:
                 matched = min(size, place)
                 while matched < min(len(tail), place) and self._tokens[place - matched - 1] == tail[-matched - 1]:
                     matched += 1
-                return Guess(self._tokens[place], _COPY_CHANCE.get(matched, 0.0), matched)
+                return Guess(self._tokens[place], _COPY_PROBABILITY.get(matched, 0.0), matched)
         return None
 
     def follow(self, drafted: Sequence[int]) -> Guess | None:
         """The better of a copy and an earlier choice. The noise belongs to the place, so a choice there often holds."""
         last = drafted[-1] if drafted else self._tokens[-1]
         guesses = [self.copy(drafted)]
-        for key, chance in ((len(self._tokens) + len(drafted), last), _SAME_PLACE_CHANCE), (last, _SAME_TOKEN_CHANCE):
+        for key, probability in (
+            ((len(self._tokens) + len(drafted), last), _SAME_PLACE_PROBABILITY),
+            (last, _SAME_TOKEN_PROBABILITY),
+        ):
             if key in self._choices:
-                guesses.append(Guess(self._choices[key], chance))
-        return max(filter(None, guesses), key=lambda guess: guess.chance, default=None)
+                guesses.append(Guess(self._choices[key], probability))
+        return max(filter(None, guesses), key=lambda guess: guess.probability, default=None)

@@ -7,7 +7,7 @@ from sqs_core.drafting.tree import Tree
 from sqs_core.wire.messages import Open
 
 _MAX_IDLE = 16
-_LEAST_COPIED = 8  # Tokens.
+_MIN_COPIED = 8  # Tokens.
 
 
 class TreePool:
@@ -33,7 +33,7 @@ class TreePool:
         else:
             tree = Tree(opening, self._context)
             self._kinds[tree] = kind
-            if best and shared[best] >= _LEAST_COPIED:
+            if best and shared[best] >= _MIN_COPIED:
                 tree.copy_prefix(best, shared[best])
         tree.start(opening, repeatable)
         return tree

@@ -34,7 +34,7 @@ class Node:
     children: dict[int, "Node"] = field(default_factory=dict)
     logits: Floats | None = None  # For the next token, penalised, once this node has been expanded.
     ids: Ids | None = None  # The tokens that those are for, if not all.
-    chance: float = 0.0  # That this token is the one to follow its parent.
+    probability: float = 0.0  # That this token is the one to follow its parent.
     sent: int | None = None  # Its number among the hints sent.
 
     def child(self, token: int) -> "Node":
@@ -43,7 +43,7 @@ class Node:
         return self.children[token]
 
     def first_choice(self) -> "Node | None":
-        return max(self.children.values(), key=lambda child: child.chance, default=None)
+        return max(self.children.values(), key=lambda child: child.probability, default=None)
 
     def path(self) -> list["Node"]:
         """The nodes from just under the root down to this one."""
@@ -165,14 +165,14 @@ class Tree:
         return None
 
     def likeliest(self, floor: float) -> Iterator[tuple[Node, float]]:
-        """Each node with the chance that the text passes through it, from the root down to `floor`."""
+        """Each node with the probability that the text passes through it, from the root down to `floor`."""
         order = count()
         queue = [(-1.0, next(order), self.root)]
         while queue:
             minus_reach, _, node = heapq.heappop(queue)
             yield node, -minus_reach
             for child in node.children.values():
-                if (reach := -minus_reach * child.chance) >= floor:
+                if (reach := -minus_reach * child.probability) >= floor:
                     heapq.heappush(queue, (-reach, next(order), child))
 
     def expand(self, leaves: Sequence[Node]) -> list[Node]:

@@ -8,7 +8,7 @@ import pytest
 
 from cloud_verifier.backends.onnx import OnnxBackend
 from edge_runtime import Client, InputError
-from edge_runtime.drafting.rest import Rest
+from edge_runtime.drafting.backoff import Backoff
 from edge_runtime.keywords import OptionError
 from edge_runtime.options import Options
 from parts import tiny
@@ -125,7 +125,7 @@ def test_the_fourth_turn_of_4000_tokens_prefills_only_its_new_tokens_on_both_end
         return run(self, tokens, *more)
 
     monkeypatch.setattr(draft, "run", watched)
-    monkeypatch.setattr(Rest, "resting", False)  # It would rest, being no faster than its target.
+    monkeypatch.setattr(Backoff, "resting", False)  # It would rest, being no faster than its target.
     target = Gated(OnnxBackend(roomy, threads=1))
     system = {"role": "system", "content": "Pick. " * 250}
     chats = [[system, {"role": "user", "content": task * 100}] for task in "ab"]

@@ -3,7 +3,9 @@
 import ast
 import builtins
 import re
+from collections import defaultdict
 from dataclasses import fields
+from graphlib import TopologicalSorter
 
 import pytest
 
@@ -14,6 +16,7 @@ from parts.running import ROOT
 PAGE = (ROOT / "docs/architecture.md").read_text(encoding="utf-8")
 PACKAGES = sorted(path.parent.name for path in ROOT.glob("*/__init__.py"))
 EDGE = ROOT / "edge_runtime"
+SOURCES = [path for package in PACKAGES for path in (ROOT / package).rglob("*.py")]
 
 
 def sources(*patterns, but=()):
@@ -81,6 +84,54 @@ def test_the_page_names_every_module(folder):
 def test_a_package_imports_only_what_the_page_allows(package):
     (allowed,) = re.findall(rf"^\| `{package}` \|.*\|(.*)\|$", PAGE, re.MULTILINE)
     assert importers(sources(f"{package}/**/*.py"), set(PACKAGES) - {package, *names_in(allowed)}) == []
+
+
+def module_name(path):
+    return ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__")
+
+
+def test_no_two_modules_or_folders_import_each_other():
+    """Not even by way of others, inside a function, or only for types. An `__init__.py` counts as a module."""
+    modules = {module_name(path): path for path in SOURCES}
+    graph = defaultdict(set)
+    for module, path in modules.items():
+        for _, name in imports([path]):
+            if (imported := name if name in modules else name.rpartition(".")[0]) in modules and imported != module:
+                graph[module].add(imported)
+                # Within the folder that holds both, which of its entries imports which.
+                for mine, theirs in zip(lineage(module), lineage(imported), strict=False):
+                    if mine != theirs:
+                        graph[f"{mine}/"].add(f"{theirs}/")
+                        break
+    assert len(graph) > 200
+    TopologicalSorter(graph).prepare()  # It raises with the cycle.
+
+
+def lineage(module):
+    parts = module.split(".")
+    return [".".join(parts[: count + 1]) for count in range(len(parts))]
+
+
+def test_no_name_means_two_types():
+    """Classes, private ones too, and aliases. A type variable has a name of one letter."""
+    places = defaultdict(list)
+    for path in SOURCES:
+        for node in ast.parse(path.read_text(encoding="utf-8")).body:
+            if isinstance(node, ast.ClassDef | ast.Assign):
+                name = (node.name if isinstance(node, ast.ClassDef) else ast.unparse(node.targets[0])).lstrip("_")
+                if re.fullmatch(r"[A-Z]\w*[a-z]\w*", name):
+                    places[name].append(str(path.relative_to(ROOT)))
+    assert len(places) > 200
+    assert {name: paths for name, paths in places.items() if len(paths) > 1} == {}
+
+
+def test_the_code_that_merges_hints_names_no_source():
+    paths = sources("cloud_verifier/engine/hints/*.py", "cloud_verifier/engine/selection.py")
+    assert importers(paths, ["cloud_verifier.engine.hints.sources"]) == []
+
+
+def test_the_glossary_is_short():
+    assert 10 < len(re.findall(r"^\| \*\*", (ROOT / "docs/glossary.md").read_text(encoding="utf-8"), re.M)) <= 20
 
 
 def test_the_maths_and_the_state_machines_have_no_sockets_threads_or_clock():

@@ -11,15 +11,15 @@ from edge_runtime.drafting.timing import FRAME_OVERHEAD, Timing
 from sqs_core.wire.messages import MAX_HELD_MS, Tokens
 
 _BITS_PER_TOKEN = 530  # What hints may cost on the wire, headers included, for each token that comes.
-_MOST_SAVED_BITS = 6000
+_MAX_SAVED_BITS = 6000
 _HEADER_BITS = 8 * (FRAME_OVERHEAD + 3)
-_LEAST_BITS = 100  # Of hints, to be worth a frame.
+_MIN_BITS = 100  # Of hints, to be worth a frame.
 _MARGIN_S = 0.002
 _MAX_UNANSWERED = 200  # The verifier counts frames modulo 256.
 _JITTER_S = 0.03  # A delay below this is not taken for a queue.
 
 
-class Pace:
+class FrameSchedule:
     def __init__(self, timing: Timing, now: float) -> None:
         self._timing = timing
         self._heard_at = now  # When the latest pass's tokens came.
@@ -36,7 +36,7 @@ class Pace:
     def room(self) -> float:
         """The bits of hints that the next frame may have. On a thin uplink they take about as long as its headers."""
         bits = self._saved_bits - _HEADER_BITS
-        if bits < _LEAST_BITS or len(self._unanswered) >= _MAX_UNANSWERED:
+        if bits < _MIN_BITS or len(self._unanswered) >= _MAX_UNANSWERED:
             return 0
         return min(bits, _HEADER_BITS) if self._timing.byte * FRAME_OVERHEAD > self._timing.step else bits
 
@@ -62,7 +62,7 @@ class Pace:
 
     def answered(self, message: Tokens, now: float) -> None:
         """Each `Tokens` says which frame came last and how long ago, which shows how long that frame queued."""
-        self._saved_bits = min(self._saved_bits + _BITS_PER_TOKEN * len(message.tokens), _MOST_SAVED_BITS)
+        self._saved_bits = min(self._saved_bits + _BITS_PER_TOKEN * len(message.tokens), _MAX_SAVED_BITS)
         if self._period:
             error = min(now - self._heard_at - self._period, self._period)  # One stall says little of the next pass.
             self._period += error / 4

@@ -11,7 +11,7 @@ _LONGEST_REST = 1024
 _COPYING = 4  # A pass in which the cloud's own hints earn this many tokens says nothing of the draft.
 
 
-class Rest:
+class Backoff:
     def __init__(self, timing: Timing) -> None:
         self._timing = timing
         self._misses = self._agreed = self._judged = 0  # Since the last hit.
