@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from edge_runtime.results import Logprob, Piece, Result, Stats, ToolCall
-from sqs_core.errors import InputError, LinkError, ModelError, SqsError
+from sqs_core.errors import InputError, LinkError, ModelError, SchemaError, SqsError
 from sqs_core.wire.errors import ProtocolError
 
 if TYPE_CHECKING:
@@ -21,6 +21,7 @@ __all__ = [
     "Piece",
     "ProtocolError",
     "Result",
+    "SchemaError",
     "Sparsifier",
     "SqsError",
     "Stats",

@@ -13,7 +13,7 @@ from edge_runtime.blocking import Call
 from edge_runtime.keywords import Keywords
 from edge_runtime.results import Piece, Result
 from edge_runtime.runtime import Runtime
-from edge_runtime.text.prompt import Message, Prompt
+from edge_runtime.text.prompt import ChatMessage, Prompt
 from sqs_core.errors import InputError
 
 T = TypeVar("T")
@@ -73,7 +73,7 @@ class AsyncClient(_Base):
         return await self._runtime.generate(prompt, **options)
 
     @_with_keywords
-    async def chat(self, messages: Sequence[Message], **options: Any) -> Result:
+    async def chat(self, messages: Sequence[ChatMessage], **options: Any) -> Result:
         """Write the assistant's next turn. Both ends keep their caches from the turn before."""
         return await self._runtime.generate(_messages(messages), **options)
 
@@ -115,7 +115,7 @@ class Client(_Base):
         return self._wait(lambda: self._runtime.generate(prompt, **options))
 
     @_with_keywords
-    def chat(self, messages: Sequence[Message], **options: Any) -> Result:
+    def chat(self, messages: Sequence[ChatMessage], **options: Any) -> Result:
         return self._wait(lambda: self._runtime.generate(_messages(messages), **options))
 
     @_with_keywords
@@ -164,7 +164,7 @@ class Client(_Base):
             raise
 
 
-def _messages(messages: Sequence[Message]) -> Sequence[Message]:
+def _messages(messages: Sequence[ChatMessage]) -> Sequence[ChatMessage]:
     if isinstance(messages, str):
         raise InputError("chat takes a list of messages; for a string, use generate")
     return messages

@@ -20,7 +20,6 @@ from edge_runtime.text.prompt import Prompt
 from edge_runtime.transport import Transport
 from edge_runtime.transport.http import TransientError
 from sqs_core.errors import InputError, ModelError, check_range
-from sqs_core.method.grammar import check_size
 from sqs_core.wire.errors import Code, ProtocolError
 from sqs_core.wire.messages import MAX_PREDICTION
 
@@ -96,7 +95,7 @@ class Driver:
         assert self.worker is not None
         session = self.session or await self._begin(await self.worker.as_target(), check=False)
         if session.opening.grammar and not session.answer:
-            raise TransientError(cause) if cause else InputError("a schema or a forced call needs the verifier")
+            raise TransientError(cause) if cause else InputError("a schema or a held call needs the verifier")
         session.go_local(self.worker.info, cause)
         await self.worker.run(
             session, replace(self.options, scheme=schemes.LOCAL), self.target, self._reread, self.backlog.has_room
@@ -117,32 +116,16 @@ class Driver:
         tokens = encode(target, self.prompt, options)
         prediction = encoder.encode_text(options.prediction) if options.prediction else []
         check_range("the number of tokens in a prediction", len(prediction), 0, MAX_PREDICTION)
-        tools = {name: getattr(options, name) for name in ("tools", "tool_choice", "parallel_tool_calls")}
-        grammar = target.format.grammar(tokens, **tools, json_schema=options.json_schema)
-        check_size(grammar)
+        grammar = target.format.grammar(tokens, options)
         opening = options.opening(target.info, tokens, grammar=grammar, check=check)
         opening = replace(opening, request_id=self.request_id or opening.request_id)
-        starts_turn = encoder.is_chat(self.prompt, options.raw) and not options.continue_final_message
-        stops = [*options.stop, *encoder.implied_stops(self.prompt)]
-        split = options.split_reasoning or options.json_schema is not None  # Only the JSON belongs in the text.
-        parser = target.format.parser(tokens, () if starts_turn else tokens, stops, **tools, split_reasoning=split)
+        parser = target.format.parser(tokens, options, encoder.is_chat(self.prompt, options.raw))
         return Session(target.info, opening, options, parser, self.backlog.put, self.started_at, prediction, self.stats)
 
 
 def encode(target: Target, prompt: Prompt, options: Options) -> list[int]:
     """It blocks."""
-    return target.encoder.encode(
-        prompt,
-        raw=options.raw,
-        template_options=options.template_options,
-        limit=target.info.longest_prompt,
-        tools=options.tools,
-        tool_choice=options.tool_choice,
-        json_schema=options.json_schema,
-        add_generation_prompt=options.add_generation_prompt,
-        continue_final_message=options.continue_final_message,
-        reasoning_effort=options.reasoning_effort,
-    )
+    return target.encoder.encode(prompt, options, target.info.longest_prompt)
 
 
 def encode_for_draft(draft: Target, target: Target, prompt: Prompt, options: Options) -> list[int] | None:

@@ -18,6 +18,7 @@ from edge_runtime.picker import Picker, is_auto
 from edge_runtime.results import Piece, Result, Stats
 from edge_runtime.target import TargetCache
 from edge_runtime.text.prompt import Prompt, PromptTooLongError
+from edge_runtime.text.schemas import check_piece
 from edge_runtime.transport import Transport
 from edge_runtime.transport.http import Http, TransientError
 from sqs_core.errors import InputError, check_range
@@ -86,12 +87,14 @@ class Runtime:
         `stats` is filled in as the request goes, for a caller that needs the counts of one that does not finish.
         """
         backlog = Backlog()
-        request = asyncio.create_task(self._answer(prompt, self._options(options), backlog, request_id, stats))
+        settings = self._options(options)
+        request = asyncio.create_task(self._answer(prompt, settings, backlog, request_id, stats))
         request.add_done_callback(lambda _: backlog.put(None))
         request.add_done_callback(self._requests.discard)
         self._requests.add(request)
         try:
             while (piece := await backlog.get()) is not None and not request.cancelled():
+                await check_piece(piece, settings)
                 yield piece
             if request.cancelled():
                 raise InputError("this client is closed")

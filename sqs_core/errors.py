@@ -17,6 +17,10 @@ class UnsupportedError(ModelError):
     """The checkpoint is intact, but no tuned graph implements it."""
 
 
+class SchemaError(SqsError):
+    """A finished answer, or a call that was held to its tool's schema, breaks a rule that no grammar could hold."""
+
+
 class LinkError(SqsError):
     """The verifier is out of reach, or the connection to it broke."""
 

@@ -9,31 +9,18 @@ from functools import cached_property
 import regex
 from tokenizers import Tokenizer
 
-from edge_runtime.text.formats import (
-    ARGUMENTS,
-    NAME,
-    REASONING_MARKERS,
-    CallFormat,
-    call_format,
-    tool_template,
-)
+from edge_runtime.options import Options
+from edge_runtime.text.formats import ARGUMENTS, NAME, REASONING_MARKERS, CallFormat, call_format, tool_template
 from edge_runtime.text.lark import LarkWriter
 from edge_runtime.text.output import Detokenizer
-from edge_runtime.text.regions import KINDS, REGEX_TIMEOUT_S, Json, Region
-from edge_runtime.text.sample import SAMPLE_ARGUMENTS, SAMPLE_NAME, SAMPLE_TOOL, sample_exchange
+from edge_runtime.text.regions import KINDS, REGEX_TIMEOUT_S, Region
+from edge_runtime.text.sample import SAMPLE_ARGUMENTS, SAMPLE_NAME, SAMPLE_TOOL, TemplateSamples
+from edge_runtime.text.sandbox import sandbox
+from edge_runtime.text.schemas import ToolSchema, must_call, tool_schemas
 from edge_runtime.text.splitter import Delta, Splitter
 from sqs_core.errors import InputError, ModelError
-from sqs_core.model.vocabulary import Vocabulary, control_tokens
-
-__all__ = ["AnswerFormat", "AnswerParser", "Delta", "token_bytes"]
-
-ToolChoice = str | Json | None
-
-_NO_PARAMETERS = {"type": "object", "additionalProperties": False}
-# Byte-level BPE spells a printable byte as itself, and the others as the characters from 256 up.
-_PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTES = {chr(byte): byte for byte in _PRINTABLE}
-_BYTES |= {chr(256 + index): byte for index, byte in enumerate(sorted(set(range(256)) - set(_PRINTABLE)))}
+from sqs_core.method.grammar import check_size
+from sqs_core.model.vocabulary import BYTE_LEVEL, Vocabulary, control_tokens
 
 
 class AnswerParser:
@@ -42,15 +29,18 @@ class AnswerParser:
     def __init__(self, detokenizer: Detokenizer, splitter: Splitter | None = None) -> None:
         self._detokenizer = detokenizer
         self._splitter = splitter
+        self._is_complete = False
 
     @property
     def stopped(self) -> bool:
         """Whether a stop string has come, or the one call that the answer may make."""
-        return self._detokenizer.stopped or (self._splitter is not None and self._splitter.stopped)
+        return (self._splitter or self._detokenizer.stops).stopped
 
     def push(self, token: int, hidden: bool = False) -> Delta:
+        """`hidden` is for the end token."""
+        self._is_complete = hidden
         if not self._splitter:
-            return Delta(self._detokenizer.push(token, hidden))
+            return Delta(self._detokenizer.stops.feed(self._detokenizer.push(token, hidden)))
         text = self._detokenizer.push(token, hidden and token not in self._splitter.markers)  # It may close a call.
         return self._splitter.feed(text, token)
 
@@ -59,7 +49,9 @@ class AnswerParser:
 
     def flush(self) -> Delta:
         text = self._detokenizer.flush()
-        return self._splitter.feed(text, final=True) if self._splitter else Delta(text)
+        if self._splitter:
+            return self._splitter.flush(text, self._is_complete)
+        return Delta(self._detokenizer.stops.feed(text, final=True))
 
 
 class AnswerFormat:
@@ -69,70 +61,53 @@ class AnswerFormat:
         self._controls = {token.content: token.id for token in control_tokens(vocabulary)}
         self._call_format = call_format(vocabulary)
 
-    def grammar(
-        self,
-        prompt_tokens: Sequence[int],
-        *,
-        tools: Sequence[Json] | None = None,
-        tool_choice: ToolChoice = "auto",
-        parallel_tool_calls: bool = True,
-        json_schema: Json | None = None,
-    ) -> str:
-        """Lark for llguidance, or "" if the answer is free."""
-        schemas = self._schemas(tools, tool_choice)
-        must_call = tool_choice not in (None, "auto", "none")
-        if not must_call and json_schema is None:
+    def grammar(self, prompt_tokens: Sequence[int], options: Options) -> str:
+        """Lark for llguidance, or "" if the answer is free. It blocks."""
+        tools = self._tools(options)
+        if options.json_schema is None and not any(tool.is_held for tool in tools.values()):
             return ""
-        writer = LarkWriter(self._controls)
-        choices = [] if must_call else [writer.json(json_schema)]
-        if schemas:
-            parallel = parallel_tool_calls and not isinstance(tool_choice, Mapping)
-            choices.append(writer.calls(self._written_format, schemas, parallel))
-        return writer.grammar(f"{self._thinking(writer, prompt_tokens)} ({' | '.join(choices)})")
+        held = {name: sandbox.run("relax", tool.parameters) for name, tool in tools.items() if tool.is_held}
+        schemas = {name: held.get(name, {}) for name in tools}
+        writer = LarkWriter(self._controls, self._vocabulary.end_tokens)
+        state = self._prompt_state(prompt_tokens)
+        form = self._written_format if tools else None
+        if options.json_schema is None and not must_call(options):
+            if not (form and all(self._thought_markers)):  # A strict call is still checked once it is whole.
+                return ""
+            start = writer.text_with_calls(form, schemas, self._thought_markers, state == "open")
+        else:
+            choices = [] if must_call(options) else [writer.json(sandbox.run("relax", options.json_schema))]
+            if form:
+                parallel = options.parallel_tool_calls and not isinstance(options.tool_choice, Mapping)
+                choices.append(writer.calls(form, schemas, parallel))
+            elif tools:
+                raise InputError("the target's tool calls are not JSON, so no grammar holds them: use tool_choice auto")
+            start = f"{self._thinking(writer, state)} ({' | '.join(choices)})"
+        check_size(grammar := writer.grammar(start))
+        return grammar
 
-    def parser(
-        self,
-        prompt_tokens: Sequence[int],
-        context: Sequence[int],
-        stops: Sequence[str],
-        *,
-        tools: Sequence[Json] | None = None,
-        tool_choice: ToolChoice = "auto",
-        split_reasoning: bool = False,
-        parallel_tool_calls: bool = True,
-    ) -> AnswerParser:
-        """`context` and `stops` are the Detokenizer's."""
-        schemas = self._schemas(tools, tool_choice)
-        if not schemas and not split_reasoning:
+    def parser(self, prompt_tokens: Sequence[int], options: Options, is_chat: bool) -> AnswerParser:
+        context = () if is_chat and not options.continue_final_message else prompt_tokens
+        # A model with no chat template is shown a script, and would write the user's next line too.
+        stops = [*options.stop, "\nUser:"] if is_chat and not self._vocabulary.chat_template else options.stop
+        tools = self._tools(options)
+        if not (tools or options.split_reasoning or options.json_schema is not None):
             return AnswerParser(Detokenizer(self._tokenizer, self._vocabulary, context, stops))
-        regions = [region for region in self._regions if schemas or region.kind != "calls"]
+        regions = [region for region in self._regions if tools or region.kind != "calls"]
         markers = {token: text for text, token in self._controls.items() if any(r.mentions(text) for r in regions)}
-        splitter = Splitter(
-            regions,
-            self._reasoning if self._prompt_state(prompt_tokens) == "open" else None,
-            markers=markers,
-            unprinted=[markers[token] for token in self._vocabulary.end_tokens if token in markers],
-            schemas=schemas,
-            split_reasoning=split_reasoning,
-            one_call=not parallel_tool_calls,
-        )
         added = [replace(each, special=False) if each.id in markers else each for each in self._vocabulary.added_tokens]
-        printing = replace(self._vocabulary, added_tokens=tuple(added))
-        return AnswerParser(Detokenizer(self._tokenizer, printing, context, stops), splitter)
+        printing = Detokenizer(self._tokenizer, replace(self._vocabulary, added_tokens=tuple(added)), context, stops)
+        inside = self._reasoning if self._prompt_state(prompt_tokens) == "open" else None
+        splitter = Splitter(regions, inside, markers, self._vocabulary.end_tokens, printing.stops, options)
+        return AnswerParser(printing, splitter)
 
-    def _schemas(self, tools: Sequence[Json] | None, tool_choice: ToolChoice) -> dict[str, Json]:
-        """The parameters of each tool that may be called, by its name."""
-        functions = [tool["function"] for tool in tools or () if tool_choice != "none"]
-        if isinstance(tool_choice, Mapping):
-            functions = [each for each in functions if each["name"] == tool_choice["function"]["name"]]
-        if not functions and tool_choice not in (None, "auto", "none"):
-            raise InputError("tool_choice asks for a tool that is not in tools")
-        if functions and not any(region.kind == "calls" for region in self._regions):
+    def _tools(self, options: Options) -> dict[str, ToolSchema]:
+        if (tools := tool_schemas(options)) and not any(region.kind == "calls" for region in self._regions):
             raise InputError(
                 "the target writes tool calls in an unknown format: "
                 "give its tokenizer_config.json a response_template, or leave tools out"
             )
-        return {each["name"]: each.get("parameters") or _NO_PARAMETERS for each in functions}
+        return tools
 
     @cached_property
     def _regions(self) -> list[Region]:
@@ -157,12 +132,16 @@ class AnswerFormat:
         return next(region for region in self._regions if region.kind == "reasoning")
 
     @cached_property
-    def _written_format(self) -> CallFormat:
+    def _thought_markers(self) -> tuple[str, str]:
+        """Each is "" where the response template gives a pattern."""
+        return next(iter(self._reasoning.open.literals), ""), next(iter(self._reasoning.close.literals), "")
+
+    @cached_property
+    def _written_format(self) -> CallFormat | None:
         """An unknown family's calls are written as its chat template writes one, if that is with JSON."""
         if self._call_format:
             return self._call_format
-        named = tuple((self._vocabulary.special_tokens or {}).items())
-        sample = sample_exchange(tool_template(self._vocabulary), named)
+        sample = TemplateSamples(tool_template(self._vocabulary), self._vocabulary).exchange
         arguments = r"\s*".join(map(re.escape, json.dumps(SAMPLE_ARGUMENTS).split()))
         region = next(region for region in self._regions if region.kind == "calls")
         for opened in region.open.pattern.finditer(sample, timeout=REGEX_TIMEOUT_S):
@@ -170,8 +149,10 @@ class AnswerFormat:
             if closed and region.close.is_given:
                 call = re.sub(arguments, ARGUMENTS, sample[opened.start() : closed.end()]).replace(SAMPLE_NAME, NAME)
                 if NAME in call and ARGUMENTS in call and SAMPLE_TOOL not in call:
-                    return CallFormat(signs=(), fields=(), call=call, separator="")
-        raise InputError("the target's tool calls are not JSON, so no grammar holds them: use tool_choice auto alone")
+                    head = call.partition(NAME)[0]
+                    opening = min((each for each in self._controls if each in head), key=head.index, default=head)
+                    return CallFormat(signs=(), fields=(), call=call, separator="", openings=(opening,))
+        return None
 
     def _prompt_state(self, prompt_tokens: Sequence[int]) -> str:
         """Whether the answer's own turn has left its reasoning "open" or "closed", or has not begun it: ""."""
@@ -184,11 +165,9 @@ class AnswerFormat:
             return ""
         return "closed" if region.close.pattern.search(turn, opened.end(), timeout=REGEX_TIMEOUT_S) else "open"
 
-    def _thinking(self, writer: LarkWriter, prompt_tokens: Sequence[int]) -> str:
+    def _thinking(self, writer: LarkWriter, state: str) -> str:
         """What may come before the answer proper. Only a model whose template knows of reasoning may begin any."""
-        state = self._prompt_state(prompt_tokens)
-        opening = next(iter(self._reasoning.open.literals), "")
-        closing = next(iter(self._reasoning.close.literals), "")
+        opening, closing = self._thought_markers
         if not closing:
             return ""
         if state == "open":
@@ -203,7 +182,7 @@ def token_bytes(tokenizer: Tokenizer, token: int) -> bytes:
     if re.fullmatch("<0x[0-9A-F]{2}>", spelling):
         return bytes.fromhex(spelling[3:5])
     alone = tokenizer.decode([token], skip_special_tokens=False)
-    if "\ufffd" in alone and all(character in _BYTES for character in spelling):
-        return bytes(_BYTES[character] for character in spelling)
+    if "\ufffd" in alone and all(character in BYTE_LEVEL for character in spelling):
+        return bytes(BYTE_LEVEL[character] for character in spelling)
     twice: str = tokenizer.decode([token, token], skip_special_tokens=False)  # A text's first token may lose a space.
     return twice[len(alone) :].encode()

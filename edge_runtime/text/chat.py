@@ -4,13 +4,17 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 from edge_runtime.text.formats import ARGUMENTS, NAME, SMOLLM2, CallFormat
-from edge_runtime.text.regions import Json
-from edge_runtime.text.splitter import ID_LENGTH
+from edge_runtime.text.sample import TemplateSamples
+from edge_runtime.text.scanner import ID_LENGTH
+from edge_runtime.text.schemas import JsonMapping
 from sqs_core.errors import InputError
+
+SYSTEM_ROLES = ("system", "developer")
+MAX_NESTING = 100  # Levels of JSON. llguidance reads 128, and a grammar wraps a schema in a few.
+_TOO_DEEP = f"is nested deeper than the limit of {MAX_NESTING} levels"
 
 # SmolLM2's template does not read tools. It was trained to find them in the system message, between these tags.
 _TOOLS_GUIDE = """You can call functions to answer a question. These are the tools that you have:
@@ -29,7 +33,15 @@ _TAGGED_RESULT = "<tool_response>\n{}\n</tool_response>"
 _SCHEMA_GUIDE = "Your final answer must be only JSON that fits this schema:\n{}"
 
 
-def checked(message: object) -> dict[str, Any]:
+def check_nesting(what: str, value: object, depth: int = 1) -> None:
+    if isinstance(value, Mapping | list | tuple):
+        if depth > MAX_NESTING:
+            raise InputError(f"{what} {_TOO_DEEP}")
+        for each in value.values() if isinstance(value, Mapping) else value:
+            check_nesting(what, each, depth + 1)
+
+
+def checked(message: object, samples: TemplateSamples) -> dict[str, Any]:
     """A message of OpenAI's API, as transformers' templates take it."""
     if not isinstance(message, Mapping):
         raise InputError("each message needs a role and a content, both strings")
@@ -37,7 +49,7 @@ def checked(message: object) -> dict[str, Any]:
     if calls := message.get("tool_calls"):
         if not isinstance(calls, list | tuple) or not all(isinstance(call, Mapping) for call in calls):
             raise InputError("a message's tool_calls must be a list of objects")
-        result["tool_calls"] = [_with_parsed_arguments(call) for call in calls]
+        result["tool_calls"] = [_with_parsed_arguments(call, samples) for call in calls]
     else:
         result.pop("tool_calls", None)  # Some templates take the key alone for a call.
     # As in transformers, reasoning that comes under any of its names is given the two that templates read.
@@ -48,21 +60,37 @@ def checked(message: object) -> dict[str, Any]:
         result["content"] = ""
     if not all(isinstance(result.get(key), str) for key in ("role", "content")):
         raise InputError("each message needs a role and a content, both strings")
+    check_nesting("a message", result)
     return result
 
 
-def _with_parsed_arguments(call: Json) -> Json:
-    function = call.get("function")
-    if isinstance(function, Mapping) and isinstance(arguments := function.get("arguments"), str):
-        with suppress(RecursionError, ValueError):  # What a model once wrote badly is shown as it was.
-            return {**call, "function": {**function, "arguments": json.loads(arguments or "{}")}}
-    return call
+def _with_parsed_arguments(call: JsonMapping, samples: TemplateSamples) -> JsonMapping:
+    """What a model once wrote badly is shown as it was or, if the template takes only an object, left out."""
+    if not isinstance(function := call.get("function"), Mapping):
+        return call
+    given = function.get("arguments")
+    try:
+        arguments = (json.loads(given.strip() or "{}", strict=False) if isinstance(given, str) else given) or {}
+    except RecursionError:
+        raise InputError(f"a message {_TOO_DEEP}") from None
+    except ValueError:
+        arguments = given
+    if not isinstance(arguments, Mapping):
+        check_nesting("a message", arguments)
+        arguments = given if isinstance(given, str) and samples.shows_text_arguments else {}
+    return {**call, "function": {**function, "arguments": arguments}}
 
 
-def with_short_ids(message: Json) -> Json:
+def with_one_system_message(messages: Sequence[JsonMapping]) -> list[JsonMapping]:
+    rules = [each["content"] for each in messages if each["role"] in SYSTEM_ROLES]
+    others = [each for each in messages if each["role"] not in SYSTEM_ROLES]
+    return [{"role": "system", "content": "\n\n".join(rules)}, *others]
+
+
+def with_short_ids(message: JsonMapping) -> JsonMapping:
     """Calls that another server named get ids that Mistral's templates take."""
 
-    def shortened(holder: Json, key: str) -> Json:
+    def shortened(holder: JsonMapping, key: str) -> JsonMapping:
         if key not in holder or re.fullmatch(f"[A-Za-z0-9]{{{ID_LENGTH}}}", str(holder[key])):
             return holder
         return {**holder, key: hashlib.sha256(ascii(holder[key]).encode()).hexdigest()[:ID_LENGTH]}
@@ -72,25 +100,25 @@ def with_short_ids(message: Json) -> Json:
     return shortened(message, "tool_call_id")
 
 
-def with_tools_guide(messages: Sequence[Json], tools: Sequence[Json], as_json: bool) -> list[Json]:
+def with_tools_guide(messages: Sequence[JsonMapping], tools: Sequence[JsonMapping], as_json: bool) -> list[JsonMapping]:
     return _guided(
         messages, _TOOLS_GUIDE.format(tools=_dumped(tools), manner="in JSON" if as_json else "in plain words")
     )
 
 
-def with_schema_guide(messages: Sequence[Json], schema: Json) -> list[Json]:
+def with_schema_guide(messages: Sequence[JsonMapping], schema: JsonMapping) -> list[JsonMapping]:
     return _guided(messages, _SCHEMA_GUIDE.format(_dumped(schema)))
 
 
-def _guided(messages: Sequence[Json], guide: str) -> list[Json]:
+def _guided(messages: Sequence[JsonMapping], guide: str) -> list[JsonMapping]:
     if messages and messages[0]["role"] == "system":
         return [{**messages[0], "content": f"{messages[0]['content']}\n\n{guide}"}, *messages[1:]]
     return [{"role": "system", "content": guide}, *messages]
 
 
-def with_calls_as_text(messages: Sequence[Json], form: CallFormat, as_json: bool) -> list[Json]:
+def with_calls_as_text(messages: Sequence[JsonMapping], form: CallFormat, as_json: bool) -> list[JsonMapping]:
     """Calls join the assistant's words, and results become the user's, whose turns in a row are made one."""
-    written: list[Json] = []
+    written: list[JsonMapping] = []
     follows_result = False
     manner = "in JSON" if as_json else "in words"
     for message in messages:
@@ -109,7 +137,7 @@ def with_calls_as_text(messages: Sequence[Json], form: CallFormat, as_json: bool
     return written
 
 
-def _written(call: Json, form: CallFormat) -> str:
+def _written(call: JsonMapping, form: CallFormat) -> str:
     function = call.get("function", call)
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise InputError("each of a message's tool_calls needs a function with a name")

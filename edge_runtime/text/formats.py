@@ -23,6 +23,7 @@ class CallFormat:
     fields: tuple[dict[str, Any], ...]  # What is read as a call, in the terms of a response template.
     call: str  # What is written for one.
     separator: str | None  # None if an answer holds only one call.
+    openings: tuple[str, ...]  # Parts of `before` or, without one, of `call`. In free text, each begins a call.
     before: str = ""
     after: str = ""
     has_short_ids: bool = False  # Its template refuses an id that is not 9 letters or digits.
@@ -32,21 +33,23 @@ _OBJECT = f'{{"name": "{NAME}", "arguments": {ARGUMENTS}}}'
 _NAMED = {"name": "{name}", "arguments": "{content}"}
 _TAGGED = {"open": "<tool_call>", "close": "</tool_call>", "content": "json"}
 
-HERMES = CallFormat(("<tool_call>", "arguments"), (_TAGGED,), f"<tool_call>\n{_OBJECT}\n</tool_call>", "\n")
-SMOLLM2 = CallFormat(("named SmolLM,",), (_TAGGED,), _OBJECT, ", ", "<tool_call>[", "]</tool_call>")
+HERMES = CallFormat(
+    ("<tool_call>", "arguments"), (_TAGGED,), f"<tool_call>\n{_OBJECT}\n</tool_call>", "\n", ("<tool_call>",)
+)
+SMOLLM2 = CallFormat(("named SmolLM,",), (_TAGGED,), _OBJECT, ", ", ("<tool_call>",), "<tool_call>[", "]</tool_call>")
 QWEN_XML = CallFormat(
     signs=("<tool_call>", "<function=", "<parameter="),
     fields=(
         {
-            "open_pattern": r"<tool_call>\s*<function=(?P<name>[^>\n]+)>",
+            "open_pattern": r"(?:<tool_call>\s*)?<function=(?P<name>[^>\n]+)>",
             "close_pattern": r"</function>\s*</tool_call>",
-            "content": "xml-inline",
-            "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"},
+            "content": "parameter-tags",
             "transform": _NAMED,
         },
     ),
     call=f"<tool_call>\n<function={NAME}>\n{PARAMETERS}</function>\n</tool_call>",
     separator="\n",
+    openings=("<tool_call>", f"<function={NAME}>"),
 )
 LLAMA3 = CallFormat(
     signs=("<|start_header_id|>ipython", "parameters"),
@@ -56,12 +59,14 @@ LLAMA3 = CallFormat(
     ),
     call=f'{{"name": "{NAME}", "parameters": {ARGUMENTS}}}',
     separator=None,
+    openings=(f'"name": "{NAME}", "parameters":',),  # Any less would catch an answer that is plain JSON.
 )
 MISTRAL_LIST = CallFormat(
     signs=("[TOOL_CALLS]",),
     fields=({"open": "[TOOL_CALLS]", "content": "json"},),
     call=_OBJECT,
     separator=", ",
+    openings=("[TOOL_CALLS]",),
     before="[TOOL_CALLS][",
     after="]",
     has_short_ids=True,
@@ -77,6 +82,7 @@ MISTRAL_ARGS = CallFormat(
     ),
     call=f"[TOOL_CALLS]{NAME}[ARGS]{ARGUMENTS}",
     separator="",
+    openings=("[TOOL_CALLS]",),
     has_short_ids=True,
 )
 _MISTRAL_SPACED = replace(MISTRAL_LIST, signs=("[TOOL_CALLS] [",), before="[TOOL_CALLS] [")

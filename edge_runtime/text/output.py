@@ -1,7 +1,8 @@
 """Turns tokens into text as they come, holding back what may yet change or prove to be a stop string."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
 
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
@@ -12,19 +13,48 @@ REASONING_MARKER = re.compile(r"think|thought|reason|channel|inner_(pre|suf)fix|
 MAX_PENDING = 32  # Tokens held back. A character has at most 4 bytes, so its end may take 3 more.
 
 
-class Detokenizer:
-    def __init__(self, tokenizer: Tokenizer, vocabulary: Vocabulary, context: Sequence[int], stops: Sequence[str]):
+class StopMatcher:
+    """Cuts a stream of text before its first stop string, and holds back what may be the start of one."""
+
+    def __init__(self, stops: Sequence[str], unprinted: Mapping[int, str]) -> None:
+        """`unprinted` has the spelling that each placeholder, by its code point, matches as a whole."""
         self.stopped = False
+        self._stops = stops
+        self.unprinted = unprinted
+        self._held = ""
+
+    def would_stop(self, new: str) -> bool:
+        spelt = (self._held + new).translate(self.unprinted)
+        return any(stop in spelt for stop in self._stops)
+
+    def feed(self, new: str, final: bool = False) -> str:
+        text = "" if self.stopped else self._held + new
+        cut = self._cut(text, final) if self._stops else len(text)
+        self._held = text[cut:]
+        return text[:cut].translate(dict.fromkeys(self.unprinted))
+
+    def _cut(self, text: str, final: bool) -> int:
+        spelt = text.translate(self.unprinted)
+        offsets = accumulate((len(self.unprinted.get(ord(each), each)) for each in text), initial=0)
+        places = {offset: index for index, offset in enumerate(offsets)}  # From `spelt` back to `text`.
+        found = [stop for stop in self._stops if stop in spelt]
+        starts = [at for stop in found for at in places if spelt.startswith(stop, at) and at + len(stop) in places]
+        self.stopped |= bool(starts)
+        if starts or final:
+            return places[min(starts, default=len(spelt))]
+        return next(places[at] for at in places if any(stop.startswith(spelt[at:]) for stop in self._stops))
+
+
+class Detokenizer:
+    """Its text is for `stops` to cut. In it, an unprinted token that a stop string names is a placeholder."""
+
+    def __init__(self, tokenizer: Tokenizer, vocabulary: Vocabulary, context: Sequence[int], stops: Sequence[str]):
         self.tokenizer = tokenizer
         special = {token.id: token.content for token in vocabulary.added_tokens if token.special}
         self._unprinted = {token for token, text in special.items() if not REASONING_MARKER.search(text)}
-        # An unprinted token that a stop string names is matched as a lone surrogate, which no decoder emits.
         named = [token for token in self._unprinted if any(special[token] in stop for stop in stops)]
-        self._placeholders = {token: chr(0xD800 + index) for index, token in enumerate(named)}
-        self._stops = set(stops)
-        for token, placeholder in self._placeholders.items():
-            self._stops |= {stop.replace(special[token], placeholder) for stop in self._stops}
-        self._held = ""  # Text that may be the start of a stop string.
+        self._placeholders = dict(zip(named, range(0xD800, 0xDFFF), strict=False))  # No decoder emits a surrogate.
+        self.stops = StopMatcher(stops, {code: special[token] for token, code in self._placeholders.items()})
         self._previous: list[int] = []  # The stream's last output. Decoders treat a text's first token differently.
         self._pending: list[int] = []
         self._fed = 0  # Pending tokens that the stream has.
@@ -37,7 +67,7 @@ class Detokenizer:
     def push(self, token: int, hidden: bool = False) -> str:
         """The text that `token` makes final. A `hidden` token is not printed, but may complete a stop string."""
         if token in self._placeholders:
-            return self._release(self._take_pending(False) + self._placeholders[token])
+            return self._take_pending(False) + chr(self._placeholders[token])
         if hidden or token in self._unprinted or (spelling := self.tokenizer.id_to_token(token)) is None:
             return ""
         self._pending.append(token)
@@ -49,15 +79,14 @@ class Detokenizer:
                 self._previous = self._pending
                 self._pending = []
                 self._fed = self._shown = 0
-                return self._release(text)
+                return str(text)
         incomplete = (text := self._pending_text()).endswith("\ufffd")
-        stops_here = any(stop in self._held + text.rstrip("\ufffd") for stop in self._stops)
         full = len(self._pending) >= MAX_PENDING + 3 * incomplete
-        return self._release(self._take_pending(incomplete)) if stops_here or full else ""
+        return self._take_pending(incomplete) if full or self.stops.would_stop(text.rstrip("\ufffd")) else ""
 
     def flush(self) -> str:
         """All that is still held, once no token will follow."""
-        return self._release(self._take_pending(False), final=True)
+        return self._take_pending(False)
 
     def _decode(self, tokens: list[int]) -> str:
         return str(self.tokenizer.decode(tokens, skip_special_tokens=False))
@@ -82,13 +111,3 @@ class Detokenizer:
         text = self._pending_text()
         self._restart(self._previous + self._pending, incomplete)
         return text[:-1] if incomplete else text
-
-    def _release(self, new: str, final: bool = False) -> str:
-        text = "" if self.stopped else self._held + new
-        cuts = [start for stop in self._stops if (start := text.find(stop)) >= 0]
-        self.stopped |= bool(cuts)
-        if not cuts and not final:
-            cuts = [at for at in range(len(text)) if any(stop.startswith(text[at:]) for stop in self._stops)]
-        cut = min(cuts, default=len(text))
-        self._held = text[cut:]
-        return text[:cut].encode(errors="ignore").decode()  # Drops the placeholders.

@@ -8,20 +8,21 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
+from edge_runtime.options import Options
 from edge_runtime.text import chat
 from edge_runtime.text.formats import HERMES, SMOLLM2, call_format, tool_template
 from edge_runtime.text.output import REASONING_MARKER
-from edge_runtime.text.regions import Json
-from edge_runtime.text.sample import SAMPLE_NAME, SAMPLE_RESULT, SAMPLE_TOOL, sample_exchange
-from edge_runtime.text.template import renderer
+from edge_runtime.text.sample import SAMPLE_NAME, SAMPLE_RESULT, SAMPLE_TOOL, TemplateSamples
+from edge_runtime.text.sandbox import sandbox
+from edge_runtime.text.schemas import JsonMapping
 from sqs_core.errors import InputError
 from sqs_core.model.vocabulary import Vocabulary, control_tokens
 
-Message = Mapping[str, Any]
-Prompt = str | Sequence[Message] | Sequence[int]
+ChatMessage = Mapping[str, Any]
+Prompt = str | Sequence[ChatMessage] | Sequence[int]
 
 _CHUNK = 2**16  # Characters counted at a time. Tokenising takes about 200 bytes of memory for each.
-_CUT_TOKENS = 512  # A generous bound on the tokens that cutting a chunk out of its text adds.
+_CUT_TOKENS = 512  # Cutting a chunk out of its text adds fewer tokens than this, and less than doubles them.
 _SPEAKERS = {"system": "", "user": "User: ", "assistant": "Assistant: "}
 
 
@@ -60,40 +61,27 @@ class _AliasedTokenizer:
 class PromptEncoder:
     def __init__(self, tokenizer: Tokenizer, vocabulary: Vocabulary) -> None:
         if vocabulary.chat_template:
-            renderer.start()
+            sandbox.start()
         self.tokenizer = tokenizer
         self.vocabulary = vocabulary
         self._named = vocabulary.special_tokens or {}
+        self._without_tools = TemplateSamples(vocabulary.chat_template or "", vocabulary)
+        self._with_tools = TemplateSamples(tool_template(vocabulary), vocabulary)
         self._call_format = call_format(vocabulary)
         special = [token.content for token in vocabulary.added_tokens if token.special]
         self._plain = _AliasedTokenizer(tokenizer, vocabulary, special)
         self._strict = _AliasedTokenizer(tokenizer, vocabulary, (t.content for t in control_tokens(vocabulary)))
 
-    def encode(
-        self,
-        prompt: Prompt,
-        *,
-        raw: bool,
-        template_options: Mapping[str, Any],
-        limit: int,
-        tools: Sequence[Json] | None = None,
-        tool_choice: str | Json | None = "auto",
-        json_schema: Json | None = None,
-        add_generation_prompt: bool | None = None,
-        continue_final_message: bool = False,
-        reasoning_effort: str | None = None,
-    ) -> list[int]:
+    def encode(self, prompt: Prompt, options: Options, limit: int) -> list[int]:
         """It blocks, and any number of threads may call it at once. Under `tool_choice` "none", no tool is shown."""
-        tools = () if tool_choice == "none" else tools or ()
-        if self.is_chat(prompt, raw):
+        for name in ("tools", "json_schema", "template_options"):
+            chat.check_nesting(name, getattr(options, name))
+        tools = () if options.tool_choice == "none" else options.tools
+        if self.is_chat(prompt, options.raw):
             if isinstance(prompt, str) and not prompt.strip():
                 raise InputError("the prompt is empty: give it as an argument, or on standard input")
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
-            options = {"add_generation_prompt": not continue_final_message, **_effort(reasoning_effort)}
-            options.update(template_options)
-            if add_generation_prompt is not None:
-                options["add_generation_prompt"] = add_generation_prompt
-            tokens = self._chat(messages, tools, json_schema if tools else None, options, continue_final_message, limit)
+            tokens = self._chat(messages, tools, options, limit)
         elif tools:
             raise InputError("tools need a chat and a chat template: a raw prompt has no place for them")
         elif isinstance(prompt, str):
@@ -117,10 +105,6 @@ class PromptEncoder:
             return not raw and bool(self.vocabulary.chat_template)
         return not all(isinstance(token, Integral) for token in prompt)
 
-    def implied_stops(self, prompt: Prompt) -> tuple[str, ...]:
-        """A model with no chat template is shown a script, and would write the user's next line too."""
-        return ("\nUser:",) if not self.vocabulary.chat_template and self.is_chat(prompt, raw=True) else ()
-
     def _raw(self, text: str, limit: int) -> list[int]:
         self._refuse_early(text, limit)
         tokens = _tokenize(self.tokenizer, text)
@@ -129,32 +113,25 @@ class PromptEncoder:
             return _tokenize(self.tokenizer, self._named.get("bos_token", ""))
         return tokens if tokens[: len(start)] == start else start + tokens
 
-    def _chat(
-        self,
-        given: Sequence[Any],
-        tools: Sequence[Json],
-        schema: Json | None,
-        options: Json,
-        continues: bool,
-        limit: int,
-    ) -> list[int]:
+    def _chat(self, given: Sequence[Any], tools: Sequence[JsonMapping], options: Options, limit: int) -> list[int]:
         mark = str(secrets.randbits(96))  # Digits, which no filter of a template changes.
-        messages: Sequence[Json] = [self._marked_message(chat.checked(each), mark) for each in given]
-        if continues and (not messages or "tool_calls" in messages[-1]):
+        samples = self._with_tools if tools else self._without_tools
+        messages: Sequence[JsonMapping] = [self._marked_message(chat.checked(each, samples), mark) for each in given]
+        if options.continue_final_message and (not messages or "tool_calls" in messages[-1]):
             raise InputError("continue_final_message needs a last message that ends in text")
-        template = tool_template(self.vocabulary) if tools else self.vocabulary.chat_template or ""
-        messages, tools = self._fitted(
-            messages, _marked(tools, self._strict.controls, mark), template, schema is not None
-        )
+        if any(each["role"] in chat.SYSTEM_ROLES for each in messages[1:]) and not samples.shows_every_system_message:
+            messages = chat.with_one_system_message(messages)
+        tools, schema = _marked([tools, options.json_schema if tools else None], self._strict.controls, mark)
+        messages, tools = self._fitted(messages, tools, samples, schema is not None)
         if schema is not None:
-            messages = chat.with_schema_guide(messages, _marked(schema, self._strict.controls, mark))
-        variables = {"tools": tools or None, "documents": None, **self._named, **options}
-        text = _continued(template, messages, variables) if continues else _rendered(template, messages, variables)
+            messages = chat.with_schema_guide(messages, schema)
+        variables = {"tools": tools or None, "documents": None, **self._named, **_template_variables(options)}
+        text = (_continued if options.continue_final_message else _rendered)(samples.template, messages, variables)
         self._refuse_early(text.replace(mark, ""), limit)
-        start = () if template else self.vocabulary.start_tokens
+        start = () if samples.template else self.vocabulary.start_tokens
         return [*start, *(self._strict.encode_marked(text, mark) if mark in text else _tokenize(self.tokenizer, text))]
 
-    def _marked_message(self, message: Json, mark: str) -> Json:
+    def _marked_message(self, message: JsonMapping, mark: str) -> JsonMapping:
         """No control token may come from a tool. An answer keeps its reasoning markers, which templates read."""
         role = message["role"]
         return {
@@ -167,14 +144,14 @@ class PromptEncoder:
         }
 
     def _fitted(
-        self, messages: Sequence[Json], tools: Sequence[Json], template: str, as_json: bool
-    ) -> tuple[Sequence[Json], Sequence[Json]]:
+        self, messages: Sequence[JsonMapping], tools: Sequence[JsonMapping], samples: TemplateSamples, as_json: bool
+    ) -> tuple[Sequence[JsonMapping], Sequence[JsonMapping]]:
         """The messages and tools to give the template, such that it leaves none of them out."""
         has_calls = any("tool_calls" in each for each in messages)
         has_results = any(each["role"] == "tool" for each in messages)
         if not (tools or has_calls or has_results):
             return messages, tools
-        sample = sample_exchange(template, tuple(self._named.items()))
+        sample = samples.exchange
         if (has_calls and SAMPLE_NAME not in sample) or (has_results and SAMPLE_RESULT not in sample):
             messages = chat.with_calls_as_text(messages, SMOLLM2 if self._call_format is SMOLLM2 else HERMES, as_json)
         elif self._call_format and self._call_format.has_short_ids:
@@ -187,18 +164,27 @@ class PromptEncoder:
 
     def _refuse_early(self, text: str, limit: int) -> None:
         """Count a long text a chunk at a time, and only until it is sure not to fit."""
-        swallows_spaces = any(token.lstrip or token.rstrip for token in self.vocabulary.added_tokens)
+        if len(text) <= max(_CHUNK, 8 * limit):
+            return
+        swallowing = [re.escape(each.content) for each in self.vocabulary.added_tokens if each.lstrip or each.rstrip]
+        if swallowing and len(parts := re.split(f"({'|'.join(swallowing)})", text)) > 1:
+            text = "".join(map(str.strip, parts))  # Space beside such a token may cost nothing.
         length = 0
-        for start in range(0, len(text) if len(text) > max(_CHUNK, 8 * limit) else 0, _CHUNK):
-            chunk = text[start : start + _CHUNK]
-            length += max(len(_tokenize(self.tokenizer, chunk.strip() if swallows_spaces else chunk)) - _CUT_TOKENS, 0)
+        for start in range(0, len(text), _CHUNK):
+            count = len(_tokenize(self.tokenizer, text[start : start + _CHUNK]))
+            length += count - min(count // 2, _CUT_TOKENS)
             if length > limit:
                 raise PromptTooLongError(length, limit, exact=False)
 
 
-def _effort(effort: str | None) -> dict[str, Any]:
-    """Templates read one name or the other."""
-    return {"reasoning_effort": effort, "enable_thinking": effort != "none"} if effort else {}
+def _template_variables(options: Options) -> dict[str, Any]:
+    variables: dict[str, Any] = {"add_generation_prompt": not options.continue_final_message}
+    if effort := options.reasoning_effort:  # Templates read one name or the other.
+        variables |= {"reasoning_effort": effort, "enable_thinking": effort != "none"}
+    variables |= options.template_options
+    if options.add_generation_prompt is not None:
+        variables["add_generation_prompt"] = options.add_generation_prompt
+    return variables
 
 
 def _marked(value: Any, controls: re.Pattern[str], mark: str, keeps_reasoning: bool = False) -> Any:
@@ -214,14 +200,14 @@ def _marked(value: Any, controls: re.Pattern[str], mark: str, keeps_reasoning: b
     return value
 
 
-def _rendered(template: str, messages: Sequence[Json], variables: Json) -> str:
+def _rendered(template: str, messages: Sequence[JsonMapping], variables: JsonMapping) -> str:
     if template:
-        return renderer.render(template, {**variables, "messages": messages})
+        return str(sandbox.run("render", template, {**variables, "messages": messages}))
     lines = [_SPEAKERS.get(each["role"], f"{each['role']}: ") + each["content"] for each in messages]
     return "\n".join([*lines, "Assistant:"] if variables["add_generation_prompt"] else lines)
 
 
-def _continued(template: str, messages: Sequence[Json], variables: Json) -> str:
+def _continued(template: str, messages: Sequence[JsonMapping], variables: JsonMapping) -> str:
     """The chat up to the last word of its last message."""
     if variables["add_generation_prompt"]:
         raise InputError("continue_final_message and add_generation_prompt exclude each other: set only one")

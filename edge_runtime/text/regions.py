@@ -2,31 +2,31 @@
 
 import ast
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import permutations
 from typing import Any, Literal
 
 import regex
 
-Json = Mapping[str, Any]
-Kind = Literal["text", "reasoning", "calls"]
+from edge_runtime.text.parameters import python_value, tagged_parameters, typed
+from edge_runtime.text.schemas import JsonMapping, ToolSchema
+
+RegionKind = Literal["text", "reasoning", "calls"]
 
 REGEX_TIMEOUT_S = 1  # A response template's patterns come from the verifier.
-KINDS: dict[str, Kind] = {
+KINDS: dict[str, RegionKind] = {
     "content": "text",
     "reasoning_content": "reasoning",
     "reasoning": "reasoning",
     "thinking": "reasoning",
     "tool_calls": "calls",
 }
-_JSON_TYPES = {bool: "boolean", int: "integer", float: "number", list: "array", dict: "object", type(None): "null"}
-_ANNOTATIONS = {"title", "description", "default", "examples"}
 
 
 class Delimiter:
     """A field's `open` or `close`: a literal, a list of them, or a pattern."""
 
-    def __init__(self, field: Json, key: str) -> None:
+    def __init__(self, field: JsonMapping, key: str) -> None:
         given = field.get(key, ())
         self.literals: list[str] = [given] if isinstance(given, str) else list(given)
         escaped = "|".join(map(regex.escape, sorted(self.literals, key=len, reverse=True)))
@@ -42,7 +42,7 @@ class Delimiter:
 
 
 class Region:
-    def __init__(self, kind: Kind, field: Json) -> None:
+    def __init__(self, kind: RegionKind, field: JsonMapping) -> None:
         self.kind = kind
         self.open = Delimiter(field, "open")
         self.close = Delimiter(field, "close")
@@ -54,60 +54,35 @@ class Region:
     def mentions(self, marker: str) -> bool:
         return marker in self._spelling
 
-    def calls(self, body: str, captures: Json, schemas: Mapping[str, Json]) -> list[tuple[str, Json]]:
-        """Each call's name and arguments. It is empty unless all of `body` parses as calls of tools in `schemas`."""
+    def calls(self, body: str, captures: JsonMapping, tools: Mapping[str, ToolSchema]) -> list[tuple[str, JsonMapping]]:
+        """Each call's name and arguments. It raises whatever it meets, unless all of `body` is calls of `tools`."""
         field = self._field
-        try:
+        if field.get("content") == "parameter-tags":  # Our own parser, which needs the tool's schema.
+            value: Any = tagged_parameters(body, tools[captures["name"]].parameters)
+        else:
             value = _parse(body, field.get("content", "text"), field.get("content_args", {}))
-            if field.get("transform_each"):
-                value = [_transform(field["transform"], {**captures, **each}) for each in value]
-            elif "transform" in field:
-                value = _transform(field["transform"], {**captures, "content": value})
-            return [self._call(each, schemas) for each in (value if isinstance(value, list) else [value])]
-        except (AttributeError, LookupError, RecursionError, SyntaxError, TypeError, ValueError, regex.error):
-            return []
+        if field.get("transform_each"):
+            value = [_transform(field["transform"], {**captures, **each}) for each in value]
+        elif "transform" in field:
+            value = _transform(field["transform"], {**captures, "content": value})
+        return [self._call(each, tools) for each in (value if isinstance(value, list) else [value])]
 
-    def _call(self, value: Json, schemas: Mapping[str, Json]) -> tuple[str, Json]:
+    def _call(self, value: JsonMapping, tools: Mapping[str, ToolSchema]) -> tuple[str, JsonMapping]:
         call = value["function"] if isinstance(value.get("function"), dict) else value
-        properties = schemas[call["name"]].get("properties", {})
-        arguments = call.get("arguments", call.get("parameters", {}))
+        tool = tools[call["name"]]
+        is_empty = call.keys() <= {"name", "type", "id"}  # Any other key may hold the arguments, or be one.
+        arguments = call.get("arguments", call.get("parameters", {} if is_empty else None))
         if isinstance(arguments, str):
-            arguments = json.loads(arguments)
-        is_untyped = self._field.get("content") in ("xml-inline", "kv-lines")
-        casts = is_untyped and "value_parser_by" not in self._field.get("content_args", {})
+            arguments = json.loads(arguments, strict=False)
+        is_bare = self._field.get("content") in ("parameter-tags", "xml-inline", "kv-lines")
+        is_bare &= "value_parser_by" not in self._field.get("content_args", {})
         return call["name"], {
-            key: _cast(each, properties.get(key, {})) if casts and isinstance(each, str) else each
+            key: typed(key, each, tool) if is_bare and isinstance(each, str) else each
             for key, each in arguments.items()
         }
 
 
-def is_plain_string(schema: Any) -> bool:
-    return isinstance(schema, Mapping) and schema.get("type") == "string" and schema.keys() <= {"type", *_ANNOTATIONS}
-
-
-def _cast(text: str, schema: Any) -> Any:
-    """A value that was written bare is read as JSON, if that gives a type that its schema allows."""
-    if is_plain_string(schema):
-        return text
-    try:
-        value = json.loads({"True": "true", "False": "false", "None": "null"}.get(text, text))
-    except ValueError:
-        return text
-    types = set(_types(schema))
-    if "number" in types:
-        types.add("integer")
-    return value if "string" not in types or _JSON_TYPES.get(type(value), "string") in types else text
-
-
-def _types(schema: Any) -> Iterator[str]:
-    if isinstance(schema, Mapping):
-        declared = schema.get("type", ["object"] if "$ref" in schema else [])
-        yield from [declared] if isinstance(declared, str) else declared
-        for choice in (*schema.get("anyOf", ()), *schema.get("oneOf", ())):
-            yield from _types(choice)
-
-
-def _parse(text: str, parser: str, settings: Json) -> Any:
+def _parse(text: str, parser: str, settings: JsonMapping) -> Any:
     match parser:
         case "text":
             return text.strip() if settings.get("strip", True) else text
@@ -131,17 +106,17 @@ def _parse(text: str, parser: str, settings: Json) -> Any:
     raise ValueError(parser)
 
 
-def _value(text: str, parser: Json | None) -> Any:
+def _value(text: str, parser: JsonMapping | None) -> Any:
     return _parse(text, parser.get("name", "text"), parser.get("args", {})) if parser else text
 
 
-def _loose_json(text: str, settings: Json) -> Any:
+def _loose_json(text: str, settings: JsonMapping) -> Any:
     """JSON whose keys may be bare, and whose strings may stand between other delimiters."""
     strings = [f"{regex.escape(a)}(?P<string>.*?){regex.escape(b)}" for a, b in settings.get("string_delims", ())]
     keys = [r"(?<=[{,])\s*+(?P<string>\w++)(?=\s*:)"] if settings.get("unquoted_keys") else []
-    strict = text
+    quoted = text
     if strings or keys:
-        strict = regex.sub(
+        quoted = regex.sub(
             "|".join([*strings, *keys, r'"(?:\\.|[^"\\])*+"']),
             lambda m: m[0] if m["string"] is None else json.dumps(m["string"]),
             text,
@@ -149,42 +124,38 @@ def _loose_json(text: str, settings: Json) -> Any:
             timeout=REGEX_TIMEOUT_S,
         )
     try:
-        return json.loads(strict)
+        return json.loads(quoted, strict=False)
     except ValueError:
         if settings.get("allow_non_json"):
             return _parse(text, "text", settings)
         raise
 
 
-def _tags(text: str, settings: Json) -> dict[str, Any]:
+def _tags(text: str, settings: JsonMapping) -> dict[str, Any]:
     choice = settings.get("value_parser_by")
     found: dict[str, list[Any]] = {}
     for tag in regex.finditer(settings["tag_pattern"], text, flags=regex.DOTALL, timeout=REGEX_TIMEOUT_S):
         parser = (choice and choice["parsers"].get(tag[choice["group"]])) or settings.get("value_parser")
         found.setdefault(tag["key"], []).append(_value(tag["value"], parser))
-    if text.strip() and not found:
+    rest = regex.sub(settings["tag_pattern"], "", text, flags=regex.DOTALL, timeout=REGEX_TIMEOUT_S)
+    if regex.search(r"\w", regex.sub(r"</?[\w:]+>", "", rest)):  # Words outside the tags may be an argument.
         raise ValueError(text)
     merges = settings.get("merge_duplicates")
     return {key: values if merges and len(values) > 1 else values[-1] for key, values in found.items()}
 
 
-class _JsonConstants(ast.NodeTransformer):
-    def visit_Name(self, node: ast.Name) -> ast.expr:
-        return ast.Constant({"true": True, "false": False, "null": None}[node.id])
-
-
-def _python_calls(text: str) -> list[Json]:
-    calls: list[Json] = []
+def _python_calls(text: str) -> list[JsonMapping]:
+    calls: list[JsonMapping] = []
     listing: Any = ast.parse(text.strip(), mode="eval").body
     for call in listing.elts:
         if call.args or not all(each.arg for each in call.keywords):
             raise ValueError(text)
-        arguments = {each.arg: ast.literal_eval(_JsonConstants().visit(each.value)) for each in call.keywords}
+        arguments = {each.arg: python_value(each.value) for each in call.keywords}
         calls.append({"name": ast.unparse(call.func).replace(" ", ""), "arguments": arguments})
     return calls
 
 
-def _transform(shape: Any, scope: Json) -> Any:
+def _transform(shape: Any, scope: JsonMapping) -> Any:
     """Fill each string of `shape` that is a placeholder, such as "{content.name}"."""
     if isinstance(shape, dict):
         return {key: _transform(each, scope) for key, each in shape.items()}

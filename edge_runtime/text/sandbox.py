@@ -1,52 +1,84 @@
-"""A process that renders chat templates as transformers does: [template, variables] in, {"text"} or {"error"} out."""
+"""Runs templates and schemas in child processes, which bound their time and memory and contain their crashes."""
 
-import io
+import atexit
 import json
-import re
-import signal
+import os
 import sys
-import time
-from contextlib import suppress
-from datetime import datetime
-from typing import Any, NoReturn
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from queue import LifoQueue
+from subprocess import DEVNULL, PIPE, Popen
+from typing import Any, Literal
 
-from jinja2 import TemplateError
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from sqs_core.errors import InputError
+from sqs_core.plumbing.terminal.pipes import ask_line
 
-_MEMORY_BYTES = 1 << 30
-_CPU_SECONDS = 20  # For each template, in case the edge dies before it can kill this process.
-_ADDED_CHARACTERS = 1 << 22  # The most that a template may write beyond twice its input.
-
-
-def _refuse(message: str) -> NoReturn:
-    raise TemplateError(message)
-
-
-def _render(template: str, variables: dict[str, Any], limit: int) -> str:
-    jinja = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
-    jinja.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False, **options})
-    jinja.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
-    # {% generation %} marks the assistant's words for training. Like {% with %}, it opens a scope and changes no text.
-    template = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})", r"\1with", template)
-    text = io.StringIO()
-    for part in jinja.from_string(template).generate(variables):
-        if text.write(part) and text.tell() > limit:
-            _refuse(f"its output is over {limit} characters")
-    return text.getvalue()
+_SECONDS = 5
+_MAX_PROCESSES = 4
+_COMMAND = [sys.executable, str(Path(__file__).with_name("sandbox_child.py"))]
+_FAILURES = {
+    "render": "the target's chat template failed ({}); a raw prompt does without it",
+    "relax": "a schema cannot be used: {}",
+    "check": "the answer cannot be checked against its schema: {}",
+}
 
 
-if __name__ == "__main__":
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the edge.
-    for line in sys.stdin:
-        if sys.platform != "win32":
-            from resource import RLIMIT_AS, RLIMIT_CPU, getrlimit, setrlimit
+class TaskRefusedError(InputError):
+    """The task itself failed, as it would again on the same input."""
 
-            for kind, most in ((RLIMIT_CPU, int(time.process_time()) + _CPU_SECONDS), (RLIMIT_AS, _MEMORY_BYTES)):
-                with suppress(ValueError, OSError):  # macOS refuses a limit on memory.
-                    setrlimit(kind, (most, getrlimit(kind)[1]))
+
+class _Sandbox:
+    """A process takes far longer to start than to answer, so it is kept. Another starts only when all are busy."""
+
+    def __init__(self) -> None:
+        self._idle = LifoQueue[Popen[bytes] | None]()  # None is a place for a process.
+        for _ in range(_MAX_PROCESSES):
+            self._idle.put(None)
+
+    def start(self) -> None:
+        with self._process():
+            pass
+
+    def stop(self) -> None:
+        for process in self._idle.queue:
+            _kill(process)
+
+    def run(self, task: Literal["render", "relax", "check"], *arguments: Any) -> Any:
+        """It blocks, and any number of threads may call it at once."""
         try:
-            template, variables = json.loads(line)
-            answer = {"text": _render(template, variables, 2 * len(line) + _ADDED_CHARACTERS)}
-        except Exception as error:
-            answer = {"error": str(error)[:500] or type(error).__name__}
-        print(json.dumps(answer), flush=True)
+            question = json.dumps([task, *arguments]).encode()
+        except (TypeError, ValueError) as error:
+            raise InputError(f"messages and template options must be JSON values: {error}") from None
+        with self._process() as process:
+            if not (line := ask_line(process, question, _SECONDS, process.kill)):
+                raise InputError(_FAILURES[task].format(f"it crashed, or took over {_SECONDS} s"))
+        if "error" in (answer := json.loads(line)):
+            raise TaskRefusedError(_FAILURES[task].format(answer["error"]))
+        return answer["value"]
+
+    @contextmanager
+    def _process(self) -> Iterator[Popen[bytes]]:
+        process = self._idle.get()
+        try:
+            if process is None or process.poll() is not None:
+                _kill(process)
+                process = Popen(_COMMAND, stdin=PIPE, stdout=PIPE, stderr=DEVNULL)
+            yield process
+        except BaseException:  # Or a late answer would go to the next caller.
+            _kill(process)
+            raise
+        finally:
+            self._idle.put(process)
+
+
+def _kill(process: Popen[bytes] | None) -> None:
+    if process:
+        with suppress(OSError), process:  # Leaving closes its pipes, and waits.
+            process.kill()
+
+
+sandbox = _Sandbox()
+atexit.register(sandbox.stop)
+if sys.platform != "win32":  # A forked child must not share its parent's pipes.
+    os.register_at_fork(after_in_child=lambda: _Sandbox.__init__(sandbox))

@@ -1,23 +1,16 @@
 """Splits an answer's text, as it streams, into what it says, what it thinks and what it calls."""
 
-import json
 import re
-import secrets
-import string
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
-import regex
-
+from edge_runtime.options import Options
 from edge_runtime.results import ToolCall
-from edge_runtime.text.regions import REGEX_TIMEOUT_S, Delimiter, Json, Region
-from sqs_core.errors import ModelError
-
-ID_LENGTH = 9  # Letters and digits, as Mistral's templates demand.
-_LONGEST_DELIMITER = 512  # Characters. It bounds what is searched again for each token.
-_BREAK = "\udfff"  # Spoils a marker that ordinary tokens spell. No decoder emits a lone surrogate.
-_BARE_JSON = frozenset(" \t\r\n,:+-.0123456789Etruefalsn")
+from edge_runtime.text.output import StopMatcher
+from edge_runtime.text.regions import Region
+from edge_runtime.text.scanner import BREAK, RegionScanner, Span
+from edge_runtime.text.schemas import tool_schemas
 
 
 class Delta(NamedTuple):
@@ -27,60 +20,93 @@ class Delta(NamedTuple):
 
 
 class Splitter:
-    """The outcome does not depend on where the text is cut."""
-
     def __init__(
         self,
         regions: Sequence[Region],
         inside: Region | None,
-        *,
         markers: Mapping[int, str],
-        unprinted: Collection[str],
-        schemas: Mapping[str, Json],
-        split_reasoning: bool,
-        one_call: bool,
+        end_tokens: Collection[int],
+        stops: StopMatcher,
+        options: Options,
     ) -> None:
         """`markers` are the control tokens that the regions use. Such a marker counts only when it is that token."""
         self.markers = markers
-        self.stopped = False  # The one call that was allowed has come.
-        self._regions = regions
-        self._unprinted = unprinted
-        self._schemas = schemas
-        self._split_reasoning = split_reasoning
-        self._one_call = one_call
+        self._unprinted = [*(markers[token] for token in end_tokens if token in markers), BREAK]
+        self._one_call = not options.parallel_tool_calls
+        self._splits = options.split_reasoning or options.json_schema is not None  # Only the JSON belongs in the text.
         self._spellings = re.compile("|".join(map(re.escape, markers.values())) or "(?!)")
         self._longest_marker = max(map(len, markers.values()), default=1)
         self._due: Counter[str] = Counter()  # Control tokens whose text has yet to come.
         self._tail = ""  # The last characters, in which a marker may have begun.
-        self._buffer = ""  # Text whose region is not yet known.
-        self._region = inside
-        self._captures: dict[str, str] = {}
-        self._opening = ""
-        self._body: list[str] = []  # Of a call, or of the frame between regions.
-        self._is_framed = any(region.kind == "text" for region in regions)
-        self._json: _JsonScanner | None = None
-        self._text = _Trimmed(trims=inside is not None and split_reasoning)
-        self._reasoning = _Trimmed(trims=True)
+        tools = tool_schemas(options)
+        self._answer = RegionScanner(regions, inside, tools)
+        self._thought = RegionScanner([region for region in regions if region.kind == "calls"], None, tools)
+        self._undecided: list[Span] = []  # Calls with which the reasoning so far ends, and the space between them.
+        self._stops = stops
+        self._text = _Trimmed(stops, trims=inside is not None and self._splits)
+        self._reasoning = _Trimmed(StopMatcher((), stops.unprinted), trims=True) if self._splits else self._text
         self._calls: list[ToolCall] = []
         self._has_called = False
 
-    def feed(self, text: str, token: int | None = None, final: bool = False) -> Delta:
+    @property
+    def stopped(self) -> bool:
+        return self._stops.stopped or (self._one_call and self._has_called)
+
+    def feed(self, text: str, token: int) -> Delta:
         """`token` is the one that has just come, whose text may come later."""
-        if token is not None and token in self.markers:
+        if token in self.markers:
             self._due[self.markers[token]] += 1
-        self._buffer += self._break_lookalikes(text)
-        try:
-            while not self.stopped and (self._continue(self._region, final) if self._region else self._open(final)):
-                pass
-        except TimeoutError:
-            raise ModelError(f"a pattern of the target's response template took over {REGEX_TIMEOUT_S} s") from None
-        if final:
-            self._text.write("".join(self._body))
-            self._body = []
-        calls = tuple(self._calls)
+        self._scan(text, final=False)
+        return self._delta()
+
+    def flush(self, text: str, is_complete: bool) -> Delta:
+        """Calls that end unclosed reasoning are meant, if it was the model that ended the answer there."""
+        self._scan(text, final=True)
+        self._think("", final=True)
+        if is_complete:
+            self._call([call for span in self._undecided for call in span.calls])
+        else:
+            self._dismiss()
+        self._text.close(with_space=not self._has_called)
+        return self._delta()
+
+    def _scan(self, text: str, final: bool) -> None:
+        for span in self._answer.scan(self._break_lookalikes(text), final):
+            if self.stopped:
+                break
+            if span.kind == "reasoning":
+                self._think(span.text, final=False)
+            elif span.kind == "delimiter":
+                self._think("", final=True)
+                self._dismiss()
+                self._text.trims |= self._splits
+                self._text.write("" if self._splits else self._printed(span.text))
+            elif span.calls:
+                self._call(span.calls)
+            else:
+                self._text.write(self._printed(span.text))
+
+    def _think(self, text: str, final: bool) -> None:
+        for span in self._thought.scan(text, final):
+            is_blank = not self._printed(span.text).encode(errors="ignore").strip()  # A placeholder is no word.
+            self._undecided.append(span)
+            if not span.calls and not (is_blank and self._undecided[0].calls):
+                self._dismiss()
+
+    def _dismiss(self) -> None:
+        """The undecided calls were only rehearsed."""
+        self._reasoning.write(self._printed("".join(span.text for span in self._undecided)))
+        self._undecided = []
+
+    def _call(self, calls: Sequence[ToolCall]) -> None:
+        if calls and not self.stopped:
+            self._calls += calls[:1] if self._one_call else calls
+            self._has_called = self._text.trims = True
+
+    def _delta(self) -> Delta:
+        delta = Delta(self._text.take(), self._reasoning.take(), tuple(self._calls))
         self._calls = []
-        said = self._text.take(with_space=final and not self._has_called)
-        return Delta(self._printed(said), self._printed(self._reasoning.take()), calls)
+        return delta
 
     def _break_lookalikes(self, text: str) -> str:
         joined = self._tail + text
@@ -95,180 +121,50 @@ class Splitter:
                 parts.append(joined[done : found.end() - 1])
                 done = found.end() - 1
         self._tail = joined[-self._longest_marker :]
-        return _BREAK.join([*parts, joined[done:]])
+        return BREAK.join([*parts, joined[done:]])
 
     def _printed(self, text: str) -> str:
         for marker in self._unprinted:
             text = text.replace(marker, "")
-        return text.replace(_BREAK, "")
-
-    def _take(self, count: int) -> str:
-        taken = self._buffer[:count]
-        self._buffer = self._buffer[count:]
-        return taken
-
-    def _find(self, delimiter: Delimiter, final: bool, anchored: bool = False) -> tuple[int, "regex.Match[str] | None"]:
-        """Where it starts or may yet start, and its match once no more text can change that."""
-        size = len(self._buffer)
-        look = delimiter.pattern.match if anchored else delimiter.pattern.search
-        start = size - len(self._buffer.lstrip()) if anchored else 0
-        found = look(self._buffer, start, partial=not final, timeout=REGEX_TIMEOUT_S)
-        if not found:
-            return size, None
-        if found.partial or (found.end() == size and delimiter.can_grow and not final):
-            return max(found.start(), size - _LONGEST_DELIMITER), None
-        return found.start(), found
-
-    def _open(self, final: bool) -> bool:
-        watched = [each for each in self._regions if not (each.is_leading and self._text.has_begun)]
-        starts = [(*self._find(each.open, final, each.is_leading), each) for each in watched]
-        start, found, region = min(  # On a tie, one that is not settled comes first, and then the longest.
-            starts,
-            key=lambda each: (each[0], each[1] is not None, -each[1].end() if each[1] else 0),
-            default=(len(self._buffer), None, None),
-        )
-        (self._body.append if self._is_framed else self._text.write)(self._take(start))
-        if not found or not region:
-            return False
-        self._region = region
-        self._captures = {key: value for key, value in found.groupdict().items() if value is not None}
-        self._opening = self._take(len(found[0]))
-        self._body = []
-        self._json = _JsonScanner() if region.kind == "calls" and region.is_json else None
-        if region.kind == "reasoning" and not self._split_reasoning:
-            self._text.write(self._opening)
-        return True
-
-    def _continue(self, region: Region, final: bool) -> bool:
-        """Take the region's text. Return whether it has ended."""
-        if self._json:
-            return self._continue_json(region, self._json, final)
-        start, found = self._find(region.close, final)
-        is_kept = region.kind == "reasoning" and not self._split_reasoning
-        if region.kind == "calls":
-            self._body.append(self._take(start))
-        else:
-            (self._text if region.kind == "text" or is_kept else self._reasoning).write(self._take(start))
-        if not found and not final:
-            return False
-        closing = self._take(len(found[0])) if found else ""
-        if region.kind == "calls":
-            self._captures |= {key: value for key, value in (found.groupdict() if found else {}).items() if value}
-            self._end_call(region, closing, is_whole=found is not None)
-        elif is_kept:
-            self._text.write(closing)
-        else:
-            self._text.trims = True
-        return self._leave(is_empty=not (self._opening or start or closing))
-
-    def _continue_json(self, region: Region, scanner: "_JsonScanner", final: bool) -> bool:
-        """The value is followed to its end, as one of its strings may hold the closing marker."""
-        self._body.append(self._take(scanner.scan(self._buffer)))
-        if not scanner.has_ended and not final:
-            return False
-        is_whole = scanner.is_whole
-        closing = ""
-        if is_whole and region.close.is_given:
-            self._body.append(self._take(len(self._buffer) - len(self._buffer.lstrip())))
-            start, found = self._find(region.close, final, anchored=True)
-            if not found and not start and not final:
-                return False
-            closing = self._take(len(found[0])) if found else ""
-            is_whole = found is not None
-        is_empty = not (self._opening or any(self._body))
-        self._end_call(region, closing, is_whole)
-        return self._leave(is_empty)
-
-    def _leave(self, is_empty: bool) -> bool:
-        self._region = None
-        if is_empty and any(each.open.pattern.match(self._buffer, timeout=REGEX_TIMEOUT_S) for each in self._regions):
-            self._text.write(self._take(1))  # Or an empty delimiter would open here for ever.
-            return bool(self._buffer)
-        return True
-
-    def _end_call(self, region: Region, closing: str, is_whole: bool) -> None:
-        body = "".join(self._body)
-        self._body = []
-        try:
-            found = region.calls(body, self._captures, self._schemas) if is_whole else []
-            calls = [ToolCall(_new_id(), name, _serialised(arguments)) for name, arguments in found]
-        except (RecursionError, TypeError, ValueError):
-            calls = []
-        if not calls:
-            self._text.write(self._opening + body + closing)
-            return
-        self._calls += calls[:1] if self._one_call else calls
-        self._has_called = self._text.trims = True
-        self.stopped = self._one_call
+        return text
 
 
 class _Trimmed:
-    """A stream of text that holds back the space at its end, and may drop the space at its start."""
+    """A stream that may drop the space at its start, is then cut by `stops`, and holds back the space at its end."""
 
-    def __init__(self, trims: bool) -> None:
+    def __init__(self, stops: StopMatcher, trims: bool) -> None:
         self.trims = trims
-        self.has_begun = False
+        self._stops = stops
+        self._has_begun = False
         self._ready = ""
         self._spaces: list[str] = []
 
     def write(self, text: str) -> None:
-        if words := text.rstrip():
-            joined = "".join(self._spaces) + words
-            self._ready += joined.lstrip() if self.trims and not self.has_begun else joined
-            self._spaces = []
-            self.has_begun = True
-        self._spaces.append(text[len(words) :])
+        if self._has_begun:
+            self._add(self._stops.feed(text))
+        else:
+            self._spaces.append(text)
+            if text.strip():
+                self._begin()
 
-    def take(self, with_space: bool = False) -> str:
-        text = self._ready
-        self._ready = ""
-        if with_space and (self.has_begun or not self.trims):
-            text += "".join(self._spaces)
-            self._spaces = []
+    def close(self, with_space: bool) -> None:
+        if not self._has_begun:
+            self._begin()
+        self._add(self._stops.feed("", final=True))
+        self._ready += "".join(self._spaces) if with_space else ""
+        self._spaces = []
+
+    def take(self) -> str:
+        text, self._ready = self._ready, ""
         return text
 
+    def _begin(self) -> None:
+        text, self._spaces = "".join(self._spaces), []
+        self._has_begun = True
+        self.write(text.lstrip() if self.trims else text)
 
-class _JsonScanner:
-    """Finds the end of a JSON object or array, or the first character that cannot be in one."""
-
-    def __init__(self) -> None:
-        self.has_ended = False
-        self.is_whole = False
-        self._depth = 0
-        self._in_string = False
-        self._is_escaped = False
-
-    def scan(self, text: str) -> int:
-        """How many characters belong to the value."""
-        for index, character in enumerate(text):
-            if self.has_ended or not self._accept(character):
-                self.has_ended = True
-                return index
-        return len(text)
-
-    def _accept(self, character: str) -> bool:
-        if self._in_string:
-            self._in_string = self._is_escaped or character != '"'
-            self._is_escaped = not self._is_escaped and character == "\\"
-            return character != "\n"
-        if character in "{[":
-            self._depth += 1
-        elif not self._depth:
-            return character.isspace()
-        elif character in "}]":
-            self._depth -= 1
-            self.has_ended = self.is_whole = not self._depth
-        elif character == '"':
-            self._in_string = True
-        else:
-            return character in _BARE_JSON
-        return True
-
-
-def _new_id() -> str:
-    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(ID_LENGTH))
-
-
-def _serialised(arguments: Json) -> str:
-    """Raises ValueError for what JSON in UTF-8 cannot carry: NaN, an infinity, or half of a surrogate pair."""
-    return json.dumps(arguments, ensure_ascii=False, allow_nan=False).replace(_BREAK, "").encode().decode()
+    def _add(self, text: str) -> None:
+        if words := text.rstrip():
+            self._ready += "".join(self._spaces) + words
+            self._spaces = []
+        self._spaces.append(text[len(words) :])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from edge_runtime.options import Options
 from sqs_bench import machine
 from sqs_bench.experiments import peers
 from sqs_bench.journal import Journal, Record
@@ -133,9 +134,7 @@ class _ComparisonRun:
         if plan.llama_command or plan.vllm_url:
             target = self._rig.target
             prompt = plan.prompts[seed]
-            tokens = target.encoder.encode(
-                prompt.text, raw=prompt.raw, template_options={}, limit=target.info.longest_prompt
-            )
+            tokens = target.encoder.encode(prompt.text, Options(raw=prompt.raw), target.info.longest_prompt)
             settings = plan.options["max_tokens"], plan.options["temperature"]
             if plan.llama_command:
                 text = target.tokenizer.decode(tokens, skip_special_tokens=False)

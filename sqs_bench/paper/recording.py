@@ -163,7 +163,7 @@ async def record(plan: StudyPlan, draft: Bundle, journal: Journal) -> list[Recor
 
 
 def _encode(plan: StudyPlan, encoder: PromptEncoder, info: Info, draft: Bundle) -> list[list[int]]:
-    prompts = [encoder.encode(each.text, raw=each.raw, template_options={}, limit=m.MAX_TEXT) for each in plan.prompts]
+    prompts = [encoder.encode(each.text, Options(raw=each.raw), m.MAX_TEXT) for each in plan.prompts]
     context = min(info.context_length, draft.manifest.context)
     for number, prompt in enumerate(prompts, 1):
         if len(prompt) + plan.max_tokens > context:

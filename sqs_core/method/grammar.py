@@ -50,10 +50,10 @@ class Grammars:
 
 
 @dataclass(slots=True)
-class _Node:
+class _MatchState:
     parser: "LLMatcher | None"  # None after an end token.
     mask: Mask | None = None
-    children: dict[int, "_Node"] = field(default_factory=dict)
+    children: dict[int, "_MatchState"] = field(default_factory=dict)
 
 
 class Matcher:
@@ -67,60 +67,60 @@ class Matcher:
         self.tokens: list[int] = []  # Committed.
         self._size = vocabulary.size
         self._ends = frozenset(vocabulary.end_tokens)
-        self._root = _Node(parser)
+        self._root = _MatchState(parser)
 
     def commit(self, tokens: Sequence[int]) -> None:
         """Raises InputError, and commits nothing, if the grammar forbids them."""
-        node = self._root
+        state = self._root
         known = 0
-        while known < len(tokens) and tokens[known] in node.children:
-            node = node.children[tokens[known]]
+        while known < len(tokens) and tokens[known] in state.children:
+            state = state.children[tokens[known]]
             known += 1
-        self._root = self._advance(node, tokens[known:]) if known < len(tokens) else node
+        self._root = self._advance(state, tokens[known:]) if known < len(tokens) else state
         self.tokens += tokens
 
     def mask(self, path: Sequence[int] = ()) -> Mask | None:
         """The tokens allowed after `path`, or None if `path` itself is not allowed. Do not write to it."""
-        node = self._find(self._root, path)
-        return self._mask(node) if node else None
+        state = self._find(self._root, path)
+        return self._mask(state) if state else None
 
     def forced(self, path: Sequence[int] = ()) -> list[int]:
         """The tokens after `path` that are each the only one allowed, up to a round of them or to the end."""
         tokens: list[int] = []
-        node = self._find(self._root, path)
-        while node and len(tokens) < MAX_ROUND:
-            if (token := only_token(self._mask(node))) is None or token in self._ends:
+        state = self._find(self._root, path)
+        while state and len(tokens) < MAX_ROUND:
+            if (token := only_token(self._mask(state))) is None or token in self._ends:
                 break
             tokens.append(token)
-            node = self._find(node, [token])
+            state = self._find(state, [token])
         return tokens
 
-    def _find(self, node: _Node, path: Sequence[int]) -> _Node | None:
+    def _find(self, state: _MatchState, path: Sequence[int]) -> _MatchState | None:
         for token in path:
-            if token not in node.children:
-                if not allows(self._mask(node), token):
+            if token not in state.children:
+                if not allows(self._mask(state), token):
                     return None
-                node.children[token] = self._advance(node, [token])
-            node = node.children[token]
-        return node
+                state.children[token] = self._advance(state, [token])
+            state = state.children[token]
+        return state
 
-    def _advance(self, node: _Node, tokens: Sequence[int]) -> _Node:
+    def _advance(self, state: _MatchState, tokens: Sequence[int]) -> _MatchState:
         """It copies the parser, because llguidance 1.9 can give a stale mask after a rollback."""
         ending = list(dropwhile(lambda token: token not in self._ends, tokens))
         text = list(tokens[: len(tokens) - len(ending)])
-        if node.parser is None and not text and self._ends.issuperset(ending):
-            return _Node(None)
-        parser = node.parser.deep_copy() if node.parser else None
+        if state.parser is None and not text and self._ends.issuperset(ending):
+            return _MatchState(None)
+        parser = state.parser.deep_copy() if state.parser else None
         if parser is None or parser.try_consume_tokens(text) < len(text) or not self._ends.issuperset(ending):
             raise _failure(parser)
         if ending and not (parser.is_accepting() or parser.validate_tokens(ending[:1])):
             raise _failure(parser)
-        return _Node(None if ending else parser)
+        return _MatchState(None if ending else parser)
 
-    def _mask(self, node: _Node) -> Mask:
-        if node.mask is None:
-            node.mask = self._compute(node.parser) if node.parser else _pack(list(self._ends), self._size)
-        return node.mask
+    def _mask(self, state: _MatchState) -> Mask:
+        if state.mask is None:
+            state.mask = self._compute(state.parser) if state.parser else _pack(list(self._ends), self._size)
+        return state.mask
 
     def _compute(self, parser: "LLMatcher") -> Mask:
         bits = parser.compute_bitmask()

@@ -1,11 +1,14 @@
 """Tokens to text, as it streams."""
 
+import cProfile
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
+from edge_runtime.text.answer import AnswerParser
 from edge_runtime.text.output import MAX_PENDING, Detokenizer
 from edge_runtime.text.prompt import PromptEncoder
 from parts import tiny, tokenizer_folders
@@ -16,9 +19,9 @@ IM_END = tiny.END + 2
 
 
 def pieces(tokens, stops=(), words=WORDS, prompt=()):
-    detokenizer = Detokenizer(words, vocabulary(words), prompt, stops)
-    shown = [detokenizer.push(token) for token in tokens if not detokenizer.stopped]
-    return [*shown, detokenizer.flush()]
+    parser = AnswerParser(Detokenizer(words, vocabulary(words), prompt, stops))
+    shown = [parser.push(token).text for token in tokens if not parser.stopped]
+    return [*shown, parser.flush().text]
 
 
 @settings(max_examples=25)
@@ -153,11 +156,26 @@ def test_a_stop_string_in_fallback_bytes_stops_at_its_last_token():
 
 
 def test_a_hidden_token_is_not_printed_but_may_complete_a_stop_string():
-    detokenizer = Detokenizer(WORDS, vocabulary(), (), [".<|im_end|>"])
+    parser = AnswerParser(Detokenizer(WORDS, vocabulary(), (), [".<|im_end|>"]))
     letter, dot = WORDS.encode("a.").ids
-    shown = [detokenizer.push(letter, hidden=True), detokenizer.push(dot), detokenizer.push(IM_END, hidden=True)]
-    assert "".join(shown) + detokenizer.flush() == ""
-    assert detokenizer.stopped
+    deltas = [parser.push(letter, hidden=True), parser.push(dot), parser.push(IM_END, hidden=True), parser.flush()]
+    assert not any(delta.text for delta in deltas) and parser.stopped
+
+
+def test_each_special_token_in_a_stop_string_adds_only_a_little_work():
+    names = [f"<|s{number}|>" for number in range(17)]
+    words = tiny.tokenizer([*tiny.SPECIALS, *names])
+
+    def calls_made(count):
+        """The stop string comes half as tokens, and half spelt out."""
+        spelt = [tiny.tokenizer([]).encode(name).ids for name in names]
+        stop = [token for at in range(count) for token in (spelt[at] if at % 2 else [words.token_to_id(names[at])])]
+        with cProfile.Profile() as profile:
+            shown = pieces([*words.encode("a").ids, *stop, *words.encode("b").ids], ["".join(names[:count])], words)
+        assert "".join(shown) == "a"
+        return sum(entry.callcount for entry in profile.getstats())
+
+    assert calls_made(17) < 8 * calls_made(8)  # A variant for each way to spell it would make that 512.
 
 
 @pytest.mark.parametrize(

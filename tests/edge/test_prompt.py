@@ -6,10 +6,14 @@ from datetime import datetime
 
 import pytest
 from hypothesis import given, settings
+from jinja2 import Environment
 from tokenizers import AddedToken
 from transformers import PreTrainedTokenizerFast
 
+from edge_runtime.options import Options
 from edge_runtime.text import prompt as prompt_module
+from edge_runtime.text import sandbox, sandbox_child
+from edge_runtime.text.answer import AnswerFormat
 from edge_runtime.text.prompt import PromptEncoder, PromptTooLongError
 from parts import tiny
 from parts.tokenizer_folders import texts
@@ -23,7 +27,7 @@ LIMIT = 8192
 
 def encode(prompt, raw=False, options=None, words=WORDS, limit=LIMIT, **changes):
     encoder = PromptEncoder(words, vocabulary(words, **changes))
-    return encoder.encode(prompt, raw=raw, template_options=options or {}, limit=limit)
+    return encoder.encode(prompt, Options(raw=raw, template_options=options or {}), limit)
 
 
 def transformers_prompt(messages, template, words=WORDS):
@@ -36,11 +40,11 @@ def transformers_prompt(messages, template, words=WORDS):
 def test_prompts_have_the_judges_ids(kind, text):
     bare = kind.judge.encode(text, add_special_tokens=False).ids
     start = kind.judge.encode("").ids
-    raw = kind.encoder.encode(text, raw=True, template_options={}, limit=LIMIT)
+    raw = kind.encoder.encode(text, Options(raw=True), LIMIT)
     assert raw == (bare if bare[: len(start)] == start else kind.judge.encode(text).ids)
     plain = kind.plain.encode(text, add_special_tokens=False).ids
     assert kind.encoder.encode_text(text) == plain
-    assert kind.encoder.encode(text, raw=False, template_options={}, limit=LIMIT) == plain
+    assert kind.encoder.encode(text, Options(), LIMIT) == plain
 
 
 def test_a_template_finds_the_reasoning_in_an_earlier_answer_but_a_user_cannot_type_its_markers():
@@ -69,7 +73,9 @@ def test_a_model_with_no_template_is_shown_a_script():
     messages = [{"role": "user", "content": "Hi"}]
     assert encode(messages, start_tokens=(START,)) == [START, *WORDS.encode("User: Hi\nAssistant:").ids]
     assert [encoder.is_chat(prompt, False) for prompt in (messages, "Hi", [1])] == [True, False, False]
-    assert [encoder.implied_stops(prompt) for prompt in (messages, "Hi", [1])] == [("\nUser:",), (), ()]
+    for is_chat, text in ((True, "Yo"), (False, "Yo\nUser: a")):
+        parser = AnswerFormat(WORDS, vocabulary()).parser([], Options(), is_chat)
+        assert "".join(parser.push(token).text for token in WORDS.encode("Yo\nUser: a").ids) == text
 
 
 @pytest.mark.parametrize("raw", [False, True])
@@ -105,12 +111,40 @@ def test_a_long_text_of_few_tokens_fits():
     assert encode(huge, chat_template=tiny.TEMPLATE, limit=50) == transformers_prompt(huge, tiny.TEMPLATE)
 
 
+@pytest.mark.parametrize("swallower", [(), (AddedToken("<|user|>", rstrip=True),)])
+def test_megabytes_of_space_are_refused_early_however_few_tokens_they_make(swallower, monkeypatch):
+    words = tiny.tokenizer([*swallower, " " * 200])
+    lengths = []
+    tokenize = prompt_module._tokenize
+    monkeypatch.setattr(prompt_module, "_tokenize", lambda by, text: lengths.append(len(text)) or tokenize(by, text))
+    with pytest.raises(PromptTooLongError, match="at least"):
+        encode("a" + " " * 8_000_000, words=words, limit=1000)
+    assert sum(lengths) < 1_000_000
+
+
+def test_a_template_is_compiled_once(monkeypatch):
+    compiled = []
+    compile_it = Environment.compile
+    monkeypatch.setattr(Environment, "compile", lambda *given: compiled.append(given) or compile_it(*given))
+    assert [sandbox_child.render("Once: {{ a }}", {"a": a}) for a in "xy"] == ["Once: x", "Once: y"]
+    assert len(compiled) == 1
+
+
+def test_two_prompts_render_at_once(monkeypatch):
+    both = threading.Barrier(2, timeout=30)
+    ask = sandbox.ask_line
+    monkeypatch.setattr(sandbox, "ask_line", lambda *given: [both.wait(), ask(*given)][1])
+    with ThreadPoolExecutor(2) as pool:
+        prompts = pool.map(lambda text: encode(text, chat_template="{{ messages[0].content }}"), "ab")
+        assert [WORDS.decode(tokens) for tokens in prompts] == ["a", "b"]
+
+
 def test_threads_share_an_encoder():
     encoder = PromptEncoder(WORDS, vocabulary(chat_template=tiny.TEMPLATE))
     together = threading.Barrier(4)
 
     def encoded(index):
-        return encoder.encode(f"{index}<|im_end|>" * 300, raw=index % 2 == 0, template_options={}, limit=LIMIT)
+        return encoder.encode(f"{index}<|im_end|>" * 300, Options(raw=index % 2 == 0), LIMIT)
 
     def at_once(index):
         together.wait()
@@ -160,7 +194,7 @@ def test_a_special_token_typed_in_a_message_stays_text():
     ],
 )
 def test_a_template_is_held_in_bounds(template, complaint, monkeypatch):
-    monkeypatch.setattr("edge_runtime.text.template._SECONDS", 1 if complaint == "took over" else 60)
+    monkeypatch.setattr("edge_runtime.text.sandbox._SECONDS", 1 if complaint == "took over" else 60)
     with pytest.raises(InputError, match=complaint):
         encode("hello", chat_template=template)
     monkeypatch.undo()

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, decoders, models
 from transformers.utils.chat_parsing import parse_response
 
+from edge_runtime.options import Options
 from edge_runtime.text.answer import AnswerFormat, token_bytes
 from edge_runtime.text.regions import Delimiter
 from parts import tiny
@@ -54,7 +55,7 @@ def test_a_call_that_is_cut_off_or_wrong_comes_back_whole(family):
         text = family.words.decode(tokens[:cut], skip_special_tokens=False)
         assert parse(family, tokens[:cut]) == SimpleNamespace(text=text, reasoning="", calls=[])
     wrong = [call.replace("weather", "rain"), call.replace("2", "2,"), call.replace("2", "1e999")]
-    for text in wrong[:1] if "<parameter" in call else wrong:
+    for text in wrong:
         assert parse(family, f"{text} \n") == SimpleNamespace(text=f"{text} \n", reasoning="", calls=[])
 
 
@@ -67,6 +68,7 @@ def test_a_call_that_is_cut_off_or_wrong_comes_back_whole(family):
         ("llama", '<|python_tag|>{"type": "function", "name": "clock", "parameters": {}}', ""),
         ("mistral", 'Well.[TOOL_CALLS] [{"name": "clock", "arguments": {}, "id": "123456789"}]', "Well."),
         ("mistral args", "[TOOL_CALLS]clock[CALL_ID]123456789[ARGS]{}", ""),
+        ("qwen xml", "Well.\n<function=clock>\n</function>\n</tool_call>", "Well."),
         ("smollm2", '<tool_call>[\n{"name": "clock", "arguments": {}}\n]</tool_call>', ""),
     ],
 )
@@ -78,6 +80,19 @@ def test_other_ways_to_write_a_call(name, answer, text):
 def test_a_call_whose_markers_are_only_spelled_stays_text(name):
     text = written(FAMILIES[name])
     assert parse(FAMILIES[name], spelled(text)) == SimpleNamespace(text=text, reasoning="", calls=[])
+
+
+@pytest.mark.parametrize("call", ['"args": {"city": "a"}', '"city": "a"', '"arguments": ["a"]'])
+def test_arguments_in_a_place_of_their_own_make_no_call_without_them(call):
+    text = f'<tool_call>{{"name": "weather", {call}}}</tool_call>'
+    assert parse(QWEN, text) == SimpleNamespace(text=text, reasoning="", calls=[])
+
+
+@every_family
+@pytest.mark.parametrize("raw", ["\t", "\n", "\r\n", "\x1b"])
+def test_a_raw_control_character_in_a_string_is_kept(family, raw):
+    answer = parse(family, written(family, CALLS[:1]).replace("ü", raw))
+    assert answer == SimpleNamespace(text="", reasoning="", calls=[("weather", {"city": f"Z{raw}rich", "days": 2})])
 
 
 def test_json_in_the_midst_of_llamas_words_stays_text():
@@ -116,7 +131,7 @@ def test_the_outcome_is_the_same_wherever_the_stream_is_cut(name, data):
     words = Tokenizer(models.WordLevel(table, "<|end|>"))
     words.decoder = decoders.Fuse()
     options = {"tools": TOOLS, "split_reasoning": data.draw(st.booleans())}
-    parser = AnswerFormat(words, family.vocabulary).parser([], (), (), **options)
+    parser = AnswerFormat(words, family.vocabulary).parser([], Options(**options), is_chat=True)
     cut = joined([*(parser.push(table[piece]) for piece in pieces), parser.flush()])
     assert cut == parse(family, text, **options)
     if not cut.calls and not options["split_reasoning"]:
@@ -173,8 +188,42 @@ def test_reasoning_is_split_only_when_asked(name, prompt, answer, reasoning, tex
     assert parse(family, answer, prompt=prompt) == SimpleNamespace(text=answer, reasoning="", calls=[])
 
 
+@pytest.mark.parametrize("name", ["qwen", "hermes, in plain text", "qwen xml"])
+@pytest.mark.parametrize("prompt", ["<think>\n", ""])
+def test_calls_that_end_unclosed_reasoning_are_calls_and_others_are_rehearsals(name, prompt):
+    family = FAMILIES[name]
+    calls = written(family)
+    opening = "" if prompt else "<think>"
+
+    def split(answer, **options):
+        return vars(parse(family, opening + answer, prompt=prompt, **{"split_reasoning": True, **options}))
+
+    meant = {"text": "", "reasoning": "Hm.", "calls": CALLS}
+    assert split(f"Hm.\n{calls}\n<|im_end|>") == split(f"Hm.{calls}<|im_end|>", stops=["<|im_end|>"]) == meant
+    assert split(f"Hm.{calls}<|im_end|>", parallel_tool_calls=False) == meant | {"calls": CALLS[:1]}
+    assert split(f"Hm.{calls}<|im_end|>", split_reasoning=False) == meant | {"text": f"{opening}Hm.", "reasoning": ""}
+    assert split(f"{calls} No.{calls}<|im_end|>") == meant | {"reasoning": f"{calls} No."}
+    assert split(f"{calls}</think>Yes<|im_end|>") == {"text": "Yes", "reasoning": calls, "calls": []}
+    assert split(f"{calls[:-14]}</think>Yes<|im_end|>")["text"] == "Yes"
+    assert split(calls) == {"text": "", "reasoning": calls, "calls": []}  # The length ended it, and not the model.
+
+
+@pytest.mark.parametrize("name", ["qwen", "hermes, in plain text"])
+@pytest.mark.parametrize("stop", ["Question:", "\n", "<|im_start|>", "<"])
+def test_a_stop_string_applies_to_the_answer_alone_where_reasoning_is_split_out(name, stop):
+    answer = f"\n<think>A{stop}B</think>\n\nYes {stop}More"
+    split = parse(FAMILIES[name], answer, stops=[stop], tools=(), split_reasoning=True)
+    assert (split.reasoning, split.text) == (f"A{stop}B".replace("<|im_start|>", ""), "Yes ")
+    assert "B" not in parse(FAMILIES[name], answer, stops=[stop]).text
+
+
+@every_family
+def test_a_stop_string_does_not_cut_a_call(family):
+    assert parse(family, written(family), stops=["rich"]).calls == CALLS
+
+
 def test_reasoning_and_text_stream_and_stop_strings_hold():
-    deltas = stream(QWEN, "<think>ab</think>cd.e", stops=["."], tools=None, split_reasoning=True)
+    deltas = stream(QWEN, "<think>ab</think>cd.e", stops=["."], tools=(), split_reasoning=True)
     assert [delta[:2] for delta in deltas if any(delta)] == [("", "a"), ("", "b"), ("c", ""), ("d", "")]
 
 
@@ -227,7 +276,7 @@ def test_calls_that_cannot_be_read_are_refused_at_the_start():
     broken = Family(TAGGED, changes={"response_template": '{"fields": {"tool_calls": {"open_pattern": "("}}}'})
     with pytest.raises(ModelError, match="response_template"):
         parse(broken, "Hi")
-    assert parse(broken, "Hi", tools=None).text == "Hi"
+    assert parse(broken, "Hi", tools=()).text == "Hi"
 
 
 def test_the_bytes_of_tokens_join_to_the_text():

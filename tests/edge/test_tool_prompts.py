@@ -18,6 +18,7 @@ from parts.tool_calls import (
     parse,
     shown,
     theirs,
+    tool,
     written,
 )
 from parts.tool_templates import FAMILIES, TAGGED, Family
@@ -76,6 +77,41 @@ def test_a_model_that_may_call_or_answer_is_told_the_schema_of_its_answer(family
     assert encode(family, history(), tools=TOOLS, json_schema=schema).count(IM_END) == told.count("<|im_end|>") - 1
     for without in ({}, {"tools": TOOLS, "tool_choice": "none"}):
         assert shown(family, [QUESTION], json_schema=schema, **without) == shown(family, [QUESTION])
+
+
+@every_family
+@pytest.mark.parametrize("arguments", ['{"text": ', "null", "[]", "[1]", "3", '"a"', "", " "])
+def test_a_past_call_with_broken_arguments_does_not_end_the_chat(family, arguments):
+    text = shown(family, history([("weather", arguments)], dump=str), tools=TOOLS)
+    assert "Sunny" in text and text.count("weather") == 2
+    if arguments == '{"text": ':
+        assert ("text" in text) == (family is not FAMILIES["qwen xml"])
+
+
+@pytest.mark.parametrize("otherwise", ["{{ raise_exception('one system message') }}", ""])
+def test_system_messages_are_joined_only_for_a_template_that_takes_one(otherwise):
+    template = "{% for m in messages %}{% if m.role != 'user' and m.role != 'assistant' and not loop.first %}"
+    family = Family(template + otherwise + "{% else %}[{{ m.role }}: {{ m.content }}]{% endif %}{% endfor %}")
+    first, second, late = ({"role": "system", "content": text} for text in "ABC")
+    messages = [first, second | {"role": "developer"}, QUESTION, late]
+    assert shown(family, messages) == "[system: A\n\nB\n\nC][user: Hi]"
+    assert encode(QWEN, messages) == theirs(QWEN, messages)
+
+
+@pytest.mark.parametrize("depth", [101, 200, 900])
+def test_json_that_is_nested_too_deep_is_refused_by_the_limit(depth):
+    text = '{"items":' * depth + "{}" + "}" * depth
+    deep = json.loads(text)
+    cases = [{"tools": [tool(deep)]}, {"json_schema": deep}, {"template_options": deep}]
+    chats = [history([("weather", each)], dump=lambda given: given) for each in (deep, text, "[" * 100 * depth)]
+    for messages, options in [*(([QUESTION], each) for each in cases), *((each, {}) for each in chats)]:
+        with pytest.raises(InputError, match="limit of 100 levels"):
+            encode(QWEN, messages, **options)
+
+
+def test_json_just_within_the_limit_is_shown():
+    deep = json.loads('{"items":' * 90 + "{}" + "}" * 90)
+    assert shown(QWEN, history([("note", deep)]), tools=[tool(deep)]).count("items") == 180
 
 
 def test_another_servers_call_ids_suit_mistral():

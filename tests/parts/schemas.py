@@ -30,3 +30,23 @@ SCHEMAS = [
     record(value=DIGIT, next={"anyOf": [{"type": "null"}, {"$ref": "#"}]}),
     record(**{'a "b"\\': {"$ref": "#/$defs/n"}, "<|end|>": {"const": "x\n"}}) | {"$defs": {"n": DIGIT}},
 ]
+
+ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([A-Za-z0-9_'+\-\.]*)[A-Za-z0-9_+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+DOUBLE = 1.7976931348623157e308
+# Schemas that llguidance or a strict validator refuses as they are, each with a value that fits and one that does not.
+BEYOND_GRAMMARS = [
+    ({"type": "object", "propertyNames": SHORT, "additionalProperties": DIGIT}, {"a": 1}, {"too long": 1}),
+    ({"type": "array", "uniqueItems": True, "x-guidance": {"lenient": False}}, [1, 2], [1, 1]),
+    ({"type": "string", "pattern": ZOD_EMAIL}, "a@b.co", "a..b@b.co"),
+    ({"type": "string", "pattern": r"^[\w-.]+$", "description": None}, "a-b", "a b"),
+    ({"type": "string", "pattern": r"\b\p{Lu}", "maxLength": 2**53}, "a E", "a e"),
+    ({"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}, -5, 2**63),
+    ({"type": "number", "minimum": -DOUBLE, "maximum": DOUBLE, "multipleOf": 0.01}, 0.07, 0.075),
+    ({"oneOf": [{"type": "integer"}, {"type": "integer", "minimum": 5}]}, 1, 6),
+    (
+        {"type": "object", "patternProperties": {"^a": DIGIT, "b$": DIGIT}, "additionalProperties": False},
+        {"a": 1},
+        {"c": 1},
+    ),
+    ({"type": "array", "items": [DIGIT], "not": {"const": [2]}}, [1], [2]),
+]

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 from transformers import PreTrainedTokenizerFast
 
+from edge_runtime.options import Options
 from edge_runtime.text.answer import AnswerFormat
 from edge_runtime.text.prompt import PromptEncoder
 from parts import tiny
@@ -29,6 +30,14 @@ QWEN = FAMILIES["qwen"]
 every_family = pytest.mark.parametrize("family", FAMILIES.values(), ids=FAMILIES)
 
 
+def tool(parameters, name="note", **more):
+    return {"type": "function", "function": {"name": name, "parameters": parameters, **more}}
+
+
+def in_xml(body):
+    return f"<tool_call>\n<function=note>\n{body}</function>\n</tool_call>"
+
+
 def history(calls=CALLS, result="Sunny", dump=json.dumps, content=None):
     made = [
         {"id": f"abcdefgh{index}", "type": "function", "function": {"name": name, "arguments": dump(arguments)}}
@@ -40,7 +49,7 @@ def history(calls=CALLS, result="Sunny", dump=json.dumps, content=None):
 
 def encode(family, messages, **options):
     encoder = PromptEncoder(family.words, family.vocabulary)
-    return encoder.encode(messages, **{"raw": False, "template_options": {}, "limit": 8192, **options})
+    return encoder.encode(messages, Options(**options), 8192)
 
 
 def shown(family, messages, **options):
@@ -77,7 +86,7 @@ def joined(deltas):
 
 def stream(family, answer, prompt="", stops=(), **options):
     form = AnswerFormat(family.words, family.vocabulary)
-    parser = form.parser(ids(family, prompt), (), stops, **{"tools": TOOLS, **options})
+    parser = form.parser(ids(family, prompt), Options(**{"tools": TOOLS, "stop": stops, **options}), is_chat=True)
     tokens = ids(family, answer) if isinstance(answer, str) else answer
     return [*(parser.push(token, token == IM_END) for token in tokens if not parser.stopped), parser.flush()]
 

@@ -1,0 +1,199 @@
+"""Finds the regions of a text as it streams. The outcome does not depend on where the text is cut."""
+
+import json
+import re
+import secrets
+import string
+from collections.abc import Mapping, Sequence
+from typing import Literal, NamedTuple
+
+import regex
+
+from edge_runtime.results import ToolCall
+from edge_runtime.text.regions import REGEX_TIMEOUT_S, Delimiter, Region, RegionKind
+from edge_runtime.text.schemas import JsonMapping, ToolSchema
+from sqs_core.errors import ModelError
+
+ID_LENGTH = 9  # Letters and digits, as Mistral's templates demand.
+BREAK = "\udfff"  # Spoils a marker that ordinary tokens spell. No decoder emits a lone surrogate.
+_LONGEST_DELIMITER = 512  # Characters. It bounds what is searched again for each token.
+_BARE_JSON = frozenset(" \t\r\n,:+-.0123456789Etruefalsn")
+
+
+class Span(NamedTuple):
+    kind: Literal[RegionKind, "delimiter"]  # A delimiter is one of reasoning.
+    text: str
+    calls: Sequence[ToolCall] = ()
+
+
+class RegionScanner:
+    def __init__(self, regions: Sequence[Region], inside: Region | None, tools: Mapping[str, ToolSchema]) -> None:
+        self._regions = regions
+        self._tools = tools
+        self._buffer = ""  # Text whose region is not yet known.
+        self._region = inside
+        self._captures: dict[str, str] = {}
+        self._opening = ""
+        self._body: list[str] = []  # Of a call, or of the frame between regions.
+        self._is_framed = any(region.kind == "text" for region in regions)
+        self._json: _JsonScanner | None = None
+        self._spans: list[Span] = []
+        self._has_words = False
+
+    def scan(self, text: str, final: bool) -> list[Span]:
+        """The spans that `text` settles. A call that does not parse is text."""
+        self._buffer += text
+        self._spans = []
+        try:
+            while self._continue(self._region, final) if self._region else self._open(final):
+                pass
+        except TimeoutError:
+            raise ModelError(f"a pattern of the target's response template took over {REGEX_TIMEOUT_S} s") from None
+        if final:
+            self._add_text("".join(self._body))
+            self._body = []
+        return [span for span in self._spans if span.text]
+
+    def _add_text(self, text: str) -> None:
+        self._spans.append(Span("text", text))
+        self._has_words |= bool(text.strip())
+
+    def _take(self, count: int) -> str:
+        taken = self._buffer[:count]
+        self._buffer = self._buffer[count:]
+        return taken
+
+    def _find(self, delimiter: Delimiter, final: bool, anchored: bool = False) -> tuple[int, "regex.Match[str] | None"]:
+        """Where it starts or may yet start, and its match once no more text can change that."""
+        size = len(self._buffer)
+        look = delimiter.pattern.match if anchored else delimiter.pattern.search
+        start = size - len(self._buffer.lstrip()) if anchored else 0
+        found = look(self._buffer, start, partial=not final, timeout=REGEX_TIMEOUT_S)
+        if not found:
+            return size, None
+        if found.partial or (found.end() == size and delimiter.can_grow and not final):
+            return max(found.start(), size - _LONGEST_DELIMITER), None
+        return found.start(), found
+
+    def _open(self, final: bool) -> bool:
+        watched = [each for each in self._regions if not (each.is_leading and self._has_words)]
+        starts = [(*self._find(each.open, final, each.is_leading), each) for each in watched]
+        start, found, region = min(  # On a tie, one that is not settled comes first, and then the longest.
+            starts,
+            key=lambda each: (each[0], each[1] is not None, -each[1].end() if each[1] else 0),
+            default=(len(self._buffer), None, None),
+        )
+        (self._body.append if self._is_framed else self._add_text)(self._take(start))
+        if not found or not region:
+            return False
+        self._region = region
+        self._captures = {key: value for key, value in found.groupdict().items() if value is not None}
+        self._opening = self._take(len(found[0]))
+        self._body = []
+        self._json = _JsonScanner() if region.kind == "calls" and region.is_json else None
+        if region.kind == "reasoning":
+            self._spans.append(Span("delimiter", self._opening))
+        return True
+
+    def _continue(self, region: Region, final: bool) -> bool:
+        """Take the region's text. Return whether it has ended."""
+        if self._json:
+            return self._continue_json(region, self._json, final)
+        start, found = self._find(region.close, final)
+        if region.kind == "calls":
+            self._body.append(self._take(start))
+        else:
+            self._spans.append(Span(region.kind, self._take(start)))
+        if not found and not final:
+            return False
+        closing = self._take(len(found[0])) if found else ""
+        if region.kind == "calls":
+            self._captures |= {key: value for key, value in (found.groupdict() if found else {}).items() if value}
+            self._end_call(region, closing, is_whole=found is not None)
+        elif region.kind == "reasoning":
+            self._spans.append(Span("delimiter", closing))
+        return self._leave(is_empty=not (self._opening or start or closing))
+
+    def _continue_json(self, region: Region, scanner: "_JsonScanner", final: bool) -> bool:
+        """The value is followed to its end, as one of its strings may hold the closing marker."""
+        self._body.append(self._take(scanner.scan(self._buffer)))
+        if not scanner.has_ended and not final:
+            return False
+        is_whole = scanner.is_whole
+        closing = ""
+        if is_whole and region.close.is_given:
+            self._body.append(self._take(len(self._buffer) - len(self._buffer.lstrip())))
+            start, found = self._find(region.close, final, anchored=True)
+            if not found and not start and not final:
+                return False
+            closing = self._take(len(found[0])) if found else ""
+            is_whole = found is not None
+        is_empty = not (self._opening or any(self._body))
+        self._end_call(region, closing, is_whole)
+        return self._leave(is_empty)
+
+    def _leave(self, is_empty: bool) -> bool:
+        self._region = None
+        if is_empty and any(each.open.pattern.match(self._buffer, timeout=REGEX_TIMEOUT_S) for each in self._regions):
+            self._add_text(self._take(1))  # Or an empty delimiter would open here for ever.
+            return bool(self._buffer)
+        return True
+
+    def _end_call(self, region: Region, closing: str, is_whole: bool) -> None:
+        body = "".join(self._body)
+        self._body = []
+        try:
+            printed = re.sub("[\ud800-\udffe]", "", body)  # Without the placeholders of stop strings.
+            found = region.calls(printed, self._captures, self._tools) if is_whole else []
+            calls = [ToolCall(_new_id(), name, _serialised(arguments)) for name, arguments in found]
+        except (AttributeError, LookupError, RecursionError, SyntaxError, TypeError, ValueError, regex.error):
+            calls = []
+        if calls:
+            self._spans.append(Span("calls", self._opening + body + closing, calls))
+        else:
+            self._add_text(self._opening + body + closing)
+
+
+class _JsonScanner:
+    """Finds the end of a JSON object or array, or the first character that cannot be in one."""
+
+    def __init__(self) -> None:
+        self.has_ended = False
+        self.is_whole = False
+        self._depth = 0
+        self._in_string = False
+        self._is_escaped = False
+
+    def scan(self, text: str) -> int:
+        """How many characters belong to the value."""
+        for index, character in enumerate(text):
+            if self.has_ended or not self._accept(character):
+                self.has_ended = True
+                return index
+        return len(text)
+
+    def _accept(self, character: str) -> bool:
+        if self._in_string:
+            self._in_string = self._is_escaped or character != '"'
+            self._is_escaped = not self._is_escaped and character == "\\"
+        elif character in "{[":
+            self._depth += 1
+        elif not self._depth:
+            return character.isspace()
+        elif character in "}]":
+            self._depth -= 1
+            self.has_ended = self.is_whole = not self._depth
+        elif character == '"':
+            self._in_string = True
+        else:
+            return character in _BARE_JSON
+        return True
+
+
+def _new_id() -> str:
+    return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(ID_LENGTH))
+
+
+def _serialised(arguments: JsonMapping) -> str:
+    """Raises ValueError for what JSON in UTF-8 cannot carry: NaN, an infinity, or half of a surrogate pair."""
+    return json.dumps(arguments, ensure_ascii=False, allow_nan=False).replace(BREAK, "").encode().decode()
