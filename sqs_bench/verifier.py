@@ -22,8 +22,10 @@ from sqs_core.wire.info import Info
 
 
 def running_verifier(target: str, flags: Sequence[str], cores: Collection[int]) -> AbstractAsyncContextManager[str]:
-    """It keeps no KV caches between runs. `flags` may end with vLLM's."""
-    own = "--port=0", "--log-json", f"--threads={len(cores)}", "--keep-caches=0"
+    """It keeps no KV caches between runs. `flags` take the place of ours, and may end with vLLM's."""
+    named = {flag.partition("=")[0] for flag in flags}
+    usual = "--port=0", "--log-json", f"--threads={len(cores)}", "--keep-caches=0"
+    own = [flag for flag in usual if flag.partition("=")[0] not in named]
     return _running(["sqs_bench.precision", target, *own, *flags], cores)
 
 

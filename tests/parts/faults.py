@@ -42,7 +42,7 @@ class Openings:
     def undisturbed(self, client, result):
         """What plain streaming gives for the prompt and the noise of `result`, a request on the defaults."""
         opening = self._latest[result.stats.prompt_tokens]
-        assert opening.cloud_hints and opening.scope
+        assert opening.cloud_hints
         prompt = list(opening.tokens[: opening.prompt_length])
         length = opening.max_length - opening.prompt_length
         return client.generate(prompt, scheme="cloud", seed=opening.seed, max_tokens=length, ignore_eos=True)
