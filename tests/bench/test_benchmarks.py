@@ -149,8 +149,8 @@ def test_a_checkpoint_is_measured_in_int8_only_on_a_cpu_and_by_default(pair, fla
 
 @pytest.mark.parametrize(("named", "precision"), [("", "int8"), ("--precision fp32", "fp32")])
 def test_a_live_benchmark_says_at_what_precision_it_served_a_checkpoint(pair, flags, named, precision):
-    live = "--target", pair.source, f"--verifier-flags=--device cpu --threads 1 {named}", "--links=direct", "--schemes=auto"
-    done = run("sqs-bench", "compare", "--quick", "--count=1", *live, *flags)
+    live = "--target", pair.source, f"--verifier-flags=--device cpu --threads 1 {named}", "--links=direct"
+    done = run("sqs-bench", "compare", "--quick", "--count=1", "--schemes=auto", *live, *flags)
     assert succeeded(done) and re.search(f"The target was .+ in {precision} ", done.err)
 
 

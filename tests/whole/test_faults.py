@@ -8,6 +8,7 @@ import random
 import signal
 import socket
 import ssl
+import string
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -187,7 +188,8 @@ def test_an_edge_that_vanishes_frees_its_cache(pair, slow, scheme):
         next(stream := client.stream("Hi", scheme=scheme, **LONG))
         link.stall(600)
         until(lambda: metric(url, "sqs_active_requests") == 0)
-        assert metric(url, "sqs_cache_bytes") == metric(url, "sqs_cache_kept_bytes") == 0
+        until(lambda: metric(url, "sqs_cache_bytes") == 0)  # A pass may still be using it.
+        assert metric(url, "sqs_cache_kept_bytes") == 0 and metric(url, "sqs_tokens_total") < 450
         stream.close()
 
 
@@ -238,18 +240,19 @@ def test_an_answer_that_the_draft_wrote_whole_bears_its_name(pair, slow):
 
 
 def test_text_held_back_for_a_stop_string_survives_a_failure(pair):
-    backend = Gated(saying(pair, "xyzxyz"))
+    backend = Gated(saying(pair, string.ascii_uppercase))
     pieces = []
     with serving(backend) as url, Client(pair.draft, url) as client, pytest.raises(ProtocolError, match="broken"):
 
         def fault(batch):
-            if batch[0].end > 2:
+            if len(batch[0].text) > 2:
                 raise ModelError("broken")
 
         backend.fault = fault
-        for piece in client.stream([1], stop=["xyz", "yzx"]):
+        for piece in client.stream([1], stop=string.ascii_uppercase):
             pieces.append(piece.text)
-    assert pieces[:2] == ["", ""] and len(pieces[2]) == 2
+    *held, released = pieces
+    assert len(held) >= 2 and not any(held) and released == string.ascii_uppercase[: len(held)]
 
 
 def test_https_proxy_and_no_proxy_apply_to_wss(pair, slow, tmp_path):
