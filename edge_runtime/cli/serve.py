@@ -1,5 +1,6 @@
 """sqs-edge serve."""
 
+import gc
 import signal
 from contextlib import aclosing
 from typing import Any
@@ -57,6 +58,7 @@ def serve(host: str, port: int, no_auth: bool, log_json: bool, **flags: Any) -> 
                 starting, stopping = asyncio.create_task(endpoint.start(url)), asyncio.create_task(signals.get())
                 await asyncio.wait([starting, stopping], return_when=asyncio.FIRST_COMPLETED)
                 if not starting.cancel():  # It is done.
+                    gc.freeze()  # Otherwise a large body's objects set off walks of the whole heap, in mid-stream.
                     note(f"Serving {starting.result()} at {url}/v1")
                 if await stopping == signal.SIGTERM:
                     note("Finishing the requests under way. Another signal ends them.")

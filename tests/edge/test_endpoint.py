@@ -17,6 +17,8 @@ from parts.running import fetch
 from sqs_core.plumbing.web.access import RefusedError
 
 TOOL = {"type": "function", "function": {"name": "f"}}
+PART = {"type": "text", "text": "a"}
+PARTS = "[0].content must have at most 4096 items, not 4097"
 FLAT_TOOL = {"type": "function", "name": "f"}
 
 
@@ -161,6 +163,8 @@ def test_other_failures_have_the_same_shape(url):
         ("responses", {"input": HI * 32769}, "input must have at most 32768 items, not 32769"),
         ("chat/completions", {"messages": HI, "tools": [TOOL] * 200}, "tools must have at most 128 items, not 200"),
         ("responses", {"input": HI, "tools": [FLAT_TOOL] * 200}, "tools must have at most 128 items, not 200"),
+        ("responses", {"input": [{"role": "user", "content": [PART] * 4097}]}, f"input{PARTS}"),
+        ("chat/completions", {"messages": [HI[0] | {"content": [PART] * 4097}]}, f"messages{PARTS}"),
         ("responses", {"input": HI, "instructions": HI}, "instructions must be a valid string, not a list"),
     ],
 )

@@ -16,6 +16,7 @@ from edge_runtime.schemes import SCHEMES
 
 MAX_PROMPTS = 32
 MAX_TOOLS = 128
+MAX_PARTS = 4096  # Of one message. pydantic holds the GIL for all of a list.
 
 
 class TextPart(BaseModel, strict=True):
@@ -29,7 +30,7 @@ def joined(parts: Sequence[TextPart]) -> str:
 
 AS_PARTS = BeforeValidator(lambda text: [{"type": "text", "text": text}] if isinstance(text, str) else text or [])
 _AS_STOPS = BeforeValidator(lambda stop: [each for each in (stop if isinstance(stop, list) else [stop]) if each != ""])
-TextParts = Annotated[list[TextPart], Field(fail_fast=True), AS_PARTS]
+TextParts = Annotated[list[TextPart], Field(max_length=MAX_PARTS, fail_fast=True), AS_PARTS]
 Verbosity = Literal["low", "medium", "high"]
 _Biases = dict[Annotated[int, Strict(False)], Annotated[float, Strict(False)]]
 

@@ -19,14 +19,14 @@ from sqs_core.wire.messages import MAX_LOGPROBS
 STATELESS = "this endpoint stores nothing, so send the whole conversation in input"
 
 _ItemKind = Literal["message", "reasoning"]
-_ECHOED = {"instructions", "max_output_tokens", "tools", "tool_choice", "top_logprobs", "metadata", "reasoning"}
+_ECHOED = {"instructions", "max_output_tokens", "tools", "tool_choice", "top_logprobs", "reasoning"}
 
 
 class _ItemPart(openai.TextPart):
     type: Literal["input_text", "output_text", "reasoning_text", "summary_text", "text"]  # type: ignore[assignment]
 
 
-_ItemParts = Annotated[list[_ItemPart], Field(fail_fast=True), openai.AS_PARTS]
+_ItemParts = Annotated[list[_ItemPart], Field(max_length=openai.MAX_PARTS, fail_fast=True), openai.AS_PARTS]
 
 
 class _MessageItem(BaseModel, strict=True):
@@ -221,6 +221,7 @@ class ResponsesReply(Reply[ResponsesBody]):
             "parallel_tool_calls": self.options.get("parallel_tool_calls", True),
             **{name: self.options.get(name) for name in ("temperature", "top_p")},
             "text": {"format": form, "verbosity": body.text.verbosity},
+            "metadata": body.metadata,
             "store": False,
             "truncation": "disabled",
             **dict.fromkeys(("previous_response_id", "error", "incomplete_details", "usage")),
