@@ -1,7 +1,8 @@
 """Lets a thread that Ctrl-C may interrupt wait for a coroutine on another thread's event loop.
 
-`asyncio.run_coroutine_threadsafe` will not do. Its future takes a lock in Python code, and an interrupt there leaves
-the lock held, which stops the loop for good. `SimpleQueue` is written in C, and has no such moment.
+`asyncio.run_coroutine_threadsafe` and anyio's `BlockingPortal` will not do. Both wait on a `concurrent.futures.Future`,
+which takes a lock in Python code. An interrupt there leaves the lock held, which stops the loop for good.
+`SimpleQueue` is written in C, and has no such moment.
 """
 
 import asyncio
@@ -15,7 +16,7 @@ T = TypeVar("T")
 _POLL_S = 0.2  # On Windows, Ctrl-C cannot break an endless wait.
 
 
-class Call(Generic[T]):
+class BlockingCall(Generic[T]):
     """The coroutine and its task live and die on the loop's thread, as their finalizers would swallow an interrupt."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, work: Callable[[], Awaitable[T]]) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from edge_runtime import defaults
-from edge_runtime.blocking import Call
+from edge_runtime.blocking import BlockingCall
 from edge_runtime.keywords import Keywords
 from edge_runtime.results import Piece, Result
 from edge_runtime.runtime import Runtime
@@ -32,7 +32,7 @@ def _keywords_of(
 _with_keywords = _keywords_of(Keywords)
 
 
-class _Base:
+class _ClientBase:
     def __init__(
         self,
         draft: str | Path | None = None,
@@ -54,7 +54,7 @@ class _Base:
         """Set up whatever runs the event loop."""
 
 
-class AsyncClient(_Base):
+class AsyncClient(_ClientBase):
     """A verifier and, if one is named, a draft. It takes any number of requests at once, all on one event loop."""
 
     async def __aenter__(self) -> "AsyncClient":
@@ -91,8 +91,12 @@ class AsyncClient(_Base):
         """Choose, fetch and load the draft for such requests now. Hints otherwise start when that is done."""
         await self._runtime.load_draft(**options)
 
+    async def forget(self, **options: Any) -> None:
+        """Drop what both ends keep of such requests' texts. A `LinkError` means that the verifier was not told."""
+        await self._runtime.forget(**options)
 
-class Client(_Base):
+
+class Client(_ClientBase):
     """`AsyncClient` for code that does not await. Its event loop has its own thread, so it works in a notebook too."""
 
     def _start(self) -> None:
@@ -125,6 +129,9 @@ class Client(_Base):
     def load_draft(self, **options: Any) -> None:
         self._wait(lambda: self._runtime.load_draft(**options))
 
+    def forget(self, **options: Any) -> None:
+        self._wait(lambda: self._runtime.forget(**options))
+
     @_with_keywords
     def stream(self, prompt: Prompt, **options: Any) -> Generator[Piece, None, None]:
         pieces = self._runtime.stream(prompt, **options)
@@ -139,14 +146,14 @@ class Client(_Base):
             nonlocal pieces
             async with turn:  # After Ctrl-C, the cancelled `advance` has to unwind first.
                 await pieces.aclose()
-                del pieces  # On this thread, for the reason that `Call` gives.
+                del pieces  # On this thread, for the reason that `BlockingCall` gives.
 
         try:
             while (piece := self._wait(advance)) is not None:
                 yield piece
         finally:
             if self._close.alive:
-                closing = Call(self._loop, close)
+                closing = BlockingCall(self._loop, close)
                 if threading.current_thread() is reader:  # The collector may get here on a thread that closing needs.
                     with suppress(asyncio.CancelledError):
                         closing.result()
@@ -154,7 +161,7 @@ class Client(_Base):
     def _wait(self, work: Callable[[], Awaitable[T]]) -> T:
         if not self._close.alive:
             raise InputError("this client is closed")
-        call = Call(self._loop, work)
+        call = BlockingCall(self._loop, work)
         try:
             return call.result()
         except asyncio.CancelledError:
@@ -187,6 +194,6 @@ def _shut_down(runtime: Runtime, loop: asyncio.AbstractEventLoop, thread: thread
         finally:
             loop.stop()
 
-    Call(loop, stop)
+    BlockingCall(loop, stop)
     if threading.current_thread() is not thread:  # The collector may run this on any thread.
         thread.join(5)

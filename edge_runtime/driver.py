@@ -3,17 +3,17 @@
 import asyncio
 import logging
 from collections.abc import Coroutine
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from time import perf_counter
 from typing import Any
 
 from edge_runtime import schemes
 from edge_runtime.backlog import Backlog
-from edge_runtime.drafting.worker import DraftWorker
+from edge_runtime.draft import EdgeDraft
+from edge_runtime.draft.worker import DraftWorker
 from edge_runtime.options import Options
-from edge_runtime.picker import Picker
 from edge_runtime.results import Stats
+from edge_runtime.scope import scope_id
 from edge_runtime.session import Session
 from edge_runtime.target import Target, TargetCache
 from edge_runtime.text.prompt import Prompt
@@ -33,18 +33,20 @@ _STALE_INFO = (Code.WRONG_TARGET, Code.INVALID_REQUEST, Code.TOO_LARGE)  # Refus
 class Driver:
     targets: TargetCache
     transport: Transport
-    worker: DraftWorker | None
+    draft: EdgeDraft
     prompt: Prompt
     options: Options
     backlog: Backlog
     request_id: int  # 0 leaves it to chance.
     stats: Stats | None
-    picker: Picker | None = None  # Under `--draft auto`, where `worker` depends on the target, and may come late.
-    started_at: float = field(default_factory=perf_counter)
+    worker: DraftWorker | None = None  # Under `--draft auto` it depends on the target, and may come late.
+    started_at: float = field(init=False)
     session: Session | None = None
     target: Target = field(init=False)  # The session's.
 
     async def run(self) -> None:
+        self.worker = await self.draft.worker(self.options)
+        self.started_at = perf_counter()  # An export takes minutes, and is no part of the request's time.
         try:
             await (self._run_remote() if self.options.scheme.uses_cloud else self._run_local(""))
         except TransientError as error:
@@ -70,13 +72,11 @@ class Driver:
             await self._attempt(fresh, check=False)
 
     async def _attempt(self, target: Target, check: bool) -> None:
-        if self.picker:
-            self.worker = await self.picker.worker(self.options)
+        self.worker = await self.draft.worker(self.options)
         if self.worker:  # Even if it is only the fallback, which carries on from the target's ids.
             await self.worker.pair(target)
         session = await self._begin(target, check)
-        drafts = self.options.scheme.uses_draft and (self.worker or self.picker)
-        drafting = [self._draft(session, target)] if drafts else []
+        drafting = [self._draft(session, target)] if self.options.scheme.uses_draft and self.draft.name else []
         await _race(*drafting, self._carry(session))  # The draft must hear the first event.
 
     async def _carry(self, session: Session) -> None:
@@ -86,10 +86,8 @@ class Driver:
             await _race(self.transport.run(session, self.backlog.has_room), _watch(session))
 
     async def _draft(self, session: Session, target: Target) -> None:
-        if self.picker and not self.worker:
-            self.worker = await self.picker.join(session, target)
-        assert self.worker is not None
-        await self.worker.run(session, self.options, target, self._reread, self.backlog.has_room)
+        self.worker = self.worker or await self.draft.join(session, target)
+        await self.worker.run(session, self.prompt, self.options, target, self.backlog.has_room)
 
     async def _run_local(self, cause: str) -> None:
         assert self.worker is not None
@@ -97,12 +95,8 @@ class Driver:
         if session.opening.grammar and not session.answer:
             raise TransientError(cause) if cause else InputError("a schema or a held call needs the verifier")
         session.go_local(self.worker.info, cause)
-        await self.worker.run(
-            session, replace(self.options, scheme=schemes.LOCAL), self.target, self._reread, self.backlog.has_room
-        )
-
-    def _reread(self, draft: Target) -> list[int] | None:
-        return encode_for_draft(draft, self.target, self.prompt, self.options)
+        alone = replace(self.options, scheme=schemes.LOCAL)
+        await self.worker.run(session, self.prompt, alone, self.target, self.backlog.has_room)
 
     async def _begin(self, target: Target, check: bool) -> Session:
         self.session = await asyncio.to_thread(self._new_session, target, check)
@@ -113,30 +107,15 @@ class Driver:
         """It renders and tokenises, so it must not run on the event loop."""
         options = self.options
         encoder = target.encoder
-        tokens = encode(target, self.prompt, options)
+        tokens = target.encode(self.prompt, options)
         prediction = encoder.encode_text(options.prediction) if options.prediction else []
         check_range("the number of tokens in a prediction", len(prediction), 0, MAX_PREDICTION)
         grammar = target.format.grammar(tokens, options)
         opening = options.opening(target.info, tokens, grammar=grammar, check=check)
-        opening = replace(opening, request_id=self.request_id or opening.request_id)
+        request_id = self.request_id or opening.request_id
+        opening = replace(opening, request_id=request_id, scope=scope_id(options.cache_scope))
         parser = target.format.parser(tokens, options, encoder.is_chat(self.prompt, options.raw))
         return Session(target.info, opening, options, parser, self.backlog.put, self.started_at, prediction, self.stats)
-
-
-def encode(target: Target, prompt: Prompt, options: Options) -> list[int]:
-    """It blocks."""
-    return target.encoder.encode(prompt, options, target.info.longest_prompt)
-
-
-def encode_for_draft(draft: Target, target: Target, prompt: Prompt, options: Options) -> list[int] | None:
-    """For a draft with another tokenizer. What is a chat to the target goes in the draft's own template. It blocks."""
-    is_chat = target.encoder.is_chat(prompt, options.raw)
-    if is_chat and isinstance(prompt, str):
-        prompt = [{"role": "user", "content": prompt}]
-    if is_chat or isinstance(prompt, str):
-        with suppress(InputError):  # Its template may refuse a role, or tools.
-            return encode(draft, prompt, replace(options, raw=not is_chat))
-    return None
 
 
 async def _watch(session: Session) -> None:

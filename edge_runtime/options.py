@@ -1,6 +1,5 @@
 """A request's options once they are checked, and the `Open` that they make."""
 
-import hashlib
 import secrets
 import sys
 from collections.abc import Mapping, Sequence
@@ -75,7 +74,6 @@ class Options(Keywords):
         sampling = self.sampling(info.sampling)
         if sampling.logit_bias and (token := sampling.logit_bias[-1][0]) >= info.vocabulary.size:
             raise InputError(f"logit_bias names token {token}, and the model's ids end at {info.vocabulary.size - 1}")
-        scope = int.from_bytes(hashlib.sha256(self.cache_scope.encode()).digest()[:8], "big")
         return Open(
             request_id=secrets.randbits(128),
             target=int(info.target, 16),
@@ -90,7 +88,6 @@ class Options(Keywords):
             repeatable=self.must_repeat or (sampling.temperature == 0 and self.repeatable is None),
             ignore_eos=self.ignore_eos,
             digest=int(info.digest or "0", 16) if check else 0,
-            scope=scope if self.cache_scope else 0,
             cloud_hints=self.scheme.cloud_hints,
             any_source="any_source" in info.features,
             grammar=grammar,

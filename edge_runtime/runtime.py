@@ -9,21 +9,19 @@ from typing import Any
 
 from edge_runtime import defaults
 from edge_runtime.backlog import Backlog
+from edge_runtime.draft import EdgeDraft
+from edge_runtime.draft.worker import DraftSettings
 from edge_runtime.drafting.timing import Timing
-from edge_runtime.drafting.worker import DraftSettings, DraftWorker
-from edge_runtime.driver import Driver, encode
-from edge_runtime.fetching import check_checkpoint, exported, in_background, learn_target
+from edge_runtime.driver import Driver
 from edge_runtime.options import Options
-from edge_runtime.picker import Picker, is_auto
 from edge_runtime.results import Piece, Result, Stats
+from edge_runtime.scope import replace_account_scope, scope_id
 from edge_runtime.target import TargetCache
 from edge_runtime.text.prompt import Prompt, PromptTooLongError
 from edge_runtime.text.schemas import check_piece
 from edge_runtime.transport import Transport
 from edge_runtime.transport.http import Http, TransientError
 from sqs_core.errors import InputError, check_range
-from sqs_core.model.providers import choose
-from sqs_core.model.store import obtain
 
 
 class Runtime:
@@ -40,38 +38,34 @@ class Runtime:
     ) -> None:
         check_range("patience", patience, 0.1, 86400)
         url = cloud or os.environ.get("SQS_CLOUD") or defaults.CLOUD
-        http = Http(url, api_key or os.environ.get("SQS_API_KEY"), ca_file, heartbeat_s=patience / 6)
+        http = self._http = Http(url, api_key or os.environ.get("SQS_API_KEY"), ca_file, heartbeat_s=patience / 6)
         self.timing = Timing()
         self.targets = TargetCache(http, patience)
         self._transport = Transport(http, self.timing, patience)
-        self._draft = os.environ.get("SQS_DRAFT") if draft is None else draft
-        self._draft_settings = DraftSettings(**draft_settings)
-        self._worker: DraftWorker | None = None
-        self._picker: Picker | None = None
-        self._opening_draft = asyncio.Lock()
+        draft = os.environ.get("SQS_DRAFT") if draft is None else draft
+        self._draft = EdgeDraft(draft, DraftSettings(**draft_settings), self.timing, self.targets)
         self._requests: set[asyncio.Task[None]] = set()
 
     async def aclose(self) -> None:
         for request in self._requests:
             request.cancel()
         await asyncio.gather(*self._requests, return_exceptions=True)
-        if self._picker:
-            self._picker.close()
+        self._draft.close()
         await self._transport.close()
-        if self._worker:
-            self._worker.close()
-            self._worker = None
 
     async def load_draft(self, **given: Any) -> None:
         """Raise what is wrong with the draft that such requests would use. A request might just go on without it."""
-        options = self._options(given)
-        worker = await self._draft_worker(options)
-        if self._picker and options.scheme.uses_draft and not worker:
-            if not self._picker.has_begun:
-                await self.generate([0], max_tokens=1)  # Only a request learns how long a pass takes.
-            worker = await self._picker.settled()
-        if worker:
-            await worker.preload(for_hints=not options.scheme.needs_draft)
+        await self._draft.load(_checked(given), lambda: self.generate([0], max_tokens=1))
+
+    async def forget(self, **given: Any) -> None:
+        """The edge forgets first, so that it has done so even if the verifier cannot be told."""
+        options = Options.given(given)
+        scope = await asyncio.to_thread(scope_id, options.cache_scope)
+        if not options.cache_scope:  # No replica, and no verifier that misses the news, can serve the old one again.
+            await asyncio.to_thread(replace_account_scope)
+        self._draft.forget()
+        if options.scheme.uses_cloud:
+            await self._http.forget(scope)
 
     async def generate(self, prompt: Prompt, **options: Any) -> Result:
         result = [piece async for piece in self.stream(prompt, **options)][-1].result
@@ -87,8 +81,9 @@ class Runtime:
         `stats` is filled in as the request goes, for a caller that needs the counts of one that does not finish.
         """
         backlog = Backlog()
-        settings = self._options(options)
-        request = asyncio.create_task(self._answer(prompt, settings, backlog, request_id, stats))
+        settings = _checked(options)
+        driver = Driver(self.targets, self._transport, self._draft, prompt, settings, backlog, request_id, stats)
+        request = asyncio.create_task(driver.run())
         request.add_done_callback(lambda _: backlog.put(None))
         request.add_done_callback(self._requests.discard)
         self._requests.add(request)
@@ -104,8 +99,8 @@ class Runtime:
             await asyncio.gather(request, return_exceptions=True)
 
     async def room(self, prompt: Prompt, **given: Any) -> int:
-        options = self._options(given)
-        worker = await self._draft_worker(options)
+        options = _checked(given)
+        worker = await self._draft.worker(options)
         if worker and not options.scheme.uses_cloud:
             target = await worker.as_target()
         else:
@@ -118,42 +113,12 @@ class Runtime:
                     raise
                 target = await worker.as_target()
         try:
-            return target.info.context_length - len(await asyncio.to_thread(encode, target, prompt, options))
+            return target.info.context_length - len(await asyncio.to_thread(target.encode, prompt, options))
         except PromptTooLongError as error:
             return target.info.longest_prompt - error.length
 
-    def _options(self, given: dict[str, Any]) -> Options:
-        options = Options.given(given)
-        scheme = options.scheme
-        if not self._draft and (options.fallback or (scheme.uses_draft and not scheme.cloud_hints)):
-            raise InputError("no draft is named: pass --draft or set SQS_DRAFT, or do without one by --scheme auto")
-        return replace(options, sparsifier=options.chosen_sparsifier()) if scheme.drafter == "rounds" else options
 
-    async def _draft_worker(self, options: Options) -> DraftWorker | None:
-        """The draft, if such a request would use one."""
-        if not self._draft or not (options.scheme.uses_draft or options.fallback):
-            return None
-        async with self._opening_draft:
-            if not (self._worker or self._picker):
-                if is_auto(self._draft):
-                    self._picker = Picker(self._draft_settings, self.timing, self.targets)
-                else:
-                    self._worker = await self._open_named(str(self._draft), options)
-        return await self._picker.worker(options) if self._picker else self._worker
-
-    async def _open_named(self, name: str, options: Options) -> DraftWorker:
-        """Find or export the bundle. Its weights are loaded later, so that no token waits for them."""
-        provider = self._draft_settings.provider
-        if not (bundle := await in_background(lambda: exported(name, provider))):
-            choose(provider)  # One that cannot work is refused before the download.
-            target = await learn_target(self.targets, options)
-            await in_background(lambda: check_checkpoint(name, target))
-            bundle = await in_background(lambda: obtain(name, provider=provider))
-        return DraftWorker(bundle, self._draft_settings, self.timing)
-
-    async def _answer(
-        self, prompt: Prompt, options: Options, backlog: Backlog, request_id: int, stats: Stats | None
-    ) -> None:
-        worker = await self._draft_worker(options)  # An export takes minutes, and is no part of the request's time.
-        picker = self._picker if options.scheme.uses_draft or options.fallback else None
-        await Driver(self.targets, self._transport, worker, prompt, options, backlog, request_id, stats, picker).run()
+def _checked(given: dict[str, Any]) -> Options:
+    """A sparsifier is made now, so that one which cannot be loaded fails before anything is sent."""
+    options = Options.given(given)
+    return replace(options, sparsifier=options.chosen_sparsifier()) if options.scheme.drafter == "rounds" else options

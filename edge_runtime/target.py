@@ -12,8 +12,9 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
+from edge_runtime.options import Options
 from edge_runtime.text.answer import AnswerFormat
-from edge_runtime.text.prompt import PromptEncoder
+from edge_runtime.text.prompt import Prompt, PromptEncoder
 from edge_runtime.transport.http import Http, TransientError
 from edge_runtime.transport.retry import Retry
 from sqs_core.errors import LinkError
@@ -30,6 +31,10 @@ class Target:
         self.tokenizer = tokenizer
         self.encoder = PromptEncoder(tokenizer, info.vocabulary)
         self.format = AnswerFormat(tokenizer, info.vocabulary)
+
+    def encode(self, prompt: Prompt, options: Options) -> list[int]:
+        """It blocks."""
+        return self.encoder.encode(prompt, options, self.info.longest_prompt)
 
     @cached_property
     def grammars(self) -> Grammars:

@@ -3,13 +3,13 @@
 import sys
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from edge_runtime.cli.flags import client_flags, flag, request_flags, show_drafts_flag, take_client_settings
-from edge_runtime.cli.reasoning import ReasoningScreen
-from edge_runtime.cli.screen import summary
+from edge_runtime.cli.screen import Screen, summary
 from sqs_core.errors import InputError, LinkError
 from sqs_core.plumbing.terminal import note
 from sqs_core.plumbing.terminal.files import decode_text
@@ -35,14 +35,13 @@ def chat(system: str | None, show_drafts: bool, **flags: Any) -> None:
     from edge_runtime.client import Client
 
     with Client(**take_client_settings(flags)) as client:
-        conversation = _Conversation(client, system, show_drafts, flags)
+        conversation = _Chat(client, system, show_drafts, flags)
         note("/clear forgets the chat, and /exit or Ctrl-D ends it. Ctrl-C stops an answer.")
-        for line in _lines():
-            if line.strip() in ("/exit", "/quit"):
-                break
+        lines = _lines()
+        while (line := next(lines, "/exit")).strip() not in ("/exit", "/quit"):
             if line.strip() == "/clear":
-                conversation.turns.clear()
-                note("The chat is forgotten.")
+                conversation.clear()
+                lines = _lines()  # The old prompt holds the history in memory.
             elif line.strip():
                 try:
                     conversation.answer(line)
@@ -54,11 +53,11 @@ def chat(system: str | None, show_drafts: bool, **flags: Any) -> None:
                     note(f"error: {error}")
 
 
-class _Conversation:
+class _Chat:
     def __init__(self, client: "Client", system: str | None, show_drafts: bool, flags: dict[str, Any]) -> None:
         from edge_runtime.options import Options
 
-        self.turns: list[dict[str, str]] = []
+        self._turns: list[dict[str, str]] = []
         self._client = client
         self._show_drafts = show_drafts
         self._system = [{"role": "system", "content": system}] if system else []
@@ -70,10 +69,10 @@ class _Conversation:
     def answer(self, line: str) -> None:
         question = {"role": "user", "content": line}
         self._make_room(question)
-        screen = ReasoningScreen(self._show_drafts, self._options["scheme"])
+        screen = Screen(self._show_drafts, self._options["scheme"])
         pieces = []
         try:
-            with closing(self._client.stream([*self._system, *self.turns, question], **self._options)) as stream:
+            with closing(self._client.stream([*self._system, *self._turns, question], **self._options)) as stream:
                 for piece in stream:
                     pieces.append(piece)
                     screen.show(piece)
@@ -82,21 +81,37 @@ class _Conversation:
             if pieces:  # An answer that was cut short was still said.
                 said = {"role": "assistant", "content": "".join(piece.text for piece in pieces).strip()}
                 reasoning = "".join(piece.reasoning for piece in pieces)
-                self.turns += [question, said | ({"reasoning_content": reasoning} if reasoning else {})]
+                self._turns += [question, said | ({"reasoning_content": reasoning} if reasoning else {})]
         assert piece.result is not None
         note(summary(piece.result))
 
+    def clear(self) -> None:
+        self._turns.clear()
+        _history_file().unlink(missing_ok=True)
+        try:
+            self._client.forget(**self._options)
+            note("The chat is forgotten.")
+        except LinkError as error:
+            note(f"The chat is forgotten here, but the verifier could not be told ({error}).")
+            note("It may hold the text until it needs the memory, but no new request can reach it.")
+
     def _make_room(self, question: dict[str, str]) -> None:
         def room(dropped: int) -> int:
-            return self._client.room([*self._system, *self.turns[2 * dropped :], question], **self._options)
+            return self._client.room([*self._system, *self._turns[2 * dropped :], question], **self._options)
 
         wanted = min(self._options["max_tokens"] or self._context, self._context // 4)
-        count = len(self.turns) // 2
+        count = len(self._turns) // 2
         if count == 0 or room(0) >= wanted or room(count) < 1:  # A question that cannot fit costs no history.
             return
         dropped = next((dropped for dropped in range(1, count) if room(dropped) >= wanted), count)
-        del self.turns[: 2 * dropped]
+        del self._turns[: 2 * dropped]
         note(f"[the context is full: dropped the oldest {'turn' if dropped == 1 else f'{dropped} turns'}]")
+
+
+def _history_file() -> Path:
+    from sqs_core.model.store import cache_folder
+
+    return cache_folder() / "chat-history"
 
 
 def _lines() -> Iterator[str]:
@@ -109,10 +124,8 @@ def _lines() -> Iterator[str]:
     from prompt_toolkit.history import FileHistory
     from prompt_toolkit.output import create_output
 
-    from sqs_core.model.store import cache_folder
-
-    cache_folder().mkdir(parents=True, exist_ok=True)
-    (history := cache_folder() / "chat-history").touch(0o600)
+    (history := _history_file()).parent.mkdir(parents=True, exist_ok=True)
+    history.touch(0o600)
     session = PromptSession[str]("> ", history=FileHistory(history), output=create_output(sys.stderr))
     with suppress(EOFError):
         while True:

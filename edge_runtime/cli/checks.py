@@ -18,8 +18,8 @@ from packaging.version import Version
 
 from edge_runtime.cli.trials import Contest, speed_up
 from edge_runtime.client import Client
-from edge_runtime.fetching import check_checkpoint, exported
-from edge_runtime.picker import is_auto
+from edge_runtime.draft.choice import is_auto
+from edge_runtime.draft.fetching import check_checkpoint, exported
 from edge_runtime.runtime import Runtime
 from edge_runtime.schemes import CLOUD
 from edge_runtime.target import Target
@@ -54,10 +54,10 @@ def run_checks(settings: dict[str, Any]) -> list[str]:
     def draft() -> str:
         if not settings["draft"]:
             raise UserWarning("none is named, so only the cloud makes hints: pass --draft or set SQS_DRAFT")
-        if not exported(settings["draft"], settings["provider"]):
+        if not (bundle := exported(settings["draft"], settings["provider"])):
             with suppress(LinkError):  # The check of the cloud reports that.
                 check_checkpoint(settings["draft"], asyncio.run(fetch_target(settings)))
-        bundle = obtain(settings["draft"], provider=settings["provider"])
+            bundle = obtain(settings["draft"], provider=settings["provider"])
         placing = {name: settings[name] for name in ("provider", "threads")}
         decoder = Decoder(bundle, masked=True, **placing)
         check("logits", logits, decoder)

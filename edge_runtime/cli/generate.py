@@ -1,7 +1,9 @@
 """sqs-edge generate."""
 
+import errno
 import json
 import sys
+import threading
 from contextlib import closing, suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -17,23 +19,24 @@ from edge_runtime.cli.flags import (
     show_drafts_flag,
     take_client_settings,
 )
-from edge_runtime.cli.reasoning import ReasoningScreen
-from edge_runtime.cli.screen import summary
+from edge_runtime.cli.screen import Screen, summary
 from sqs_core.errors import InputError, SqsError
 from sqs_core.plumbing.terminal import note
 from sqs_core.plumbing.terminal.files import decode_text
-from sqs_core.plumbing.terminal.stdin import has_unread_input
 
 if TYPE_CHECKING:
     from edge_runtime.client import Client
 
 _MAX_INPUT_BYTES = 2**23
+_INPUT_NOTICE_S = 3
 
 
 @click.command()
 @click.argument("prompt", required=False)
 @click.option("--prompt-file", type=click.File("rb"), metavar="FILE", help="Read the prompt from a file.")
-@click.option("--stdin", is_flag=True, help="Add standard input to the prompt, after a blank line.")
+@click.option(
+    "--stdin/--no-stdin", default=None, help="Add standard input to the prompt. [default: unless it is a terminal]"
+)
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object in place of the stream.")
 @option_flag("raw")
 @option_flag("trace", type=click.File("w", encoding="utf-8", lazy=False))
@@ -43,29 +46,28 @@ _MAX_INPUT_BYTES = 2**23
 @client_flags
 @flag("--max-tokens", int, "N", "The longest answer.", defaults.MAX_TOKENS)
 @request_flags
-def generate(prompt: str | None, prompt_file: BinaryIO | None, stdin: bool, as_json: bool, **flags: Any) -> None:
-    """Answer PROMPT, or standard input. The text goes to standard output, and all else to standard error.
+def generate(prompt: str | None, prompt_file: BinaryIO | None, stdin: bool | None, as_json: bool, **flags: Any) -> None:
+    """Answer PROMPT and standard input. The text goes to standard output, and all else to standard error.
 
     \b
     Examples:
       sqs-edge generate "Why is the sky blue?" --draft auto
-      sqs-edge generate "Summarise these notes." --stdin < notes.txt
+      cat notes.txt | sqs-edge generate "Summarise these notes."
       sqs-edge generate "Give Paris's name and population as JSON." --json-schema city.json
       sqs-edge generate --draft models/gpt2 --cloud https://llm.example.com --scheme c-sqs --json < prompt.txt
     """
     from edge_runtime.client import Client
-    from edge_runtime.picker import is_auto
+    from edge_runtime.draft.choice import is_auto
 
     if prompt is not None and prompt_file:
         raise InputError("give PROMPT or --prompt-file, not both")
     flags["json_schema"] = flags["json_schema"] and _read_schema(flags["json_schema"])
-    text = _read(prompt_file) if prompt is None else prompt.removeprefix("\ufeff").replace("\r\n", "\n")
-    if prompt is not None or prompt_file:
-        if stdin:
-            text = "\n\n".join(filter(None, [text, _read(None)]))
-        elif has_unread_input():
-            note("[standard input is not read: pass --stdin to add it to the prompt]")
     flags["prediction"] = flags["prediction"] and _read(flags["prediction"])
+    text = _read(prompt_file) if prompt_file else (prompt or "").removeprefix("\ufeff").replace("\r\n", "\n")
+    if stdin is None:
+        stdin = sys.stdin is not None and (not sys.stdin.isatty() or (prompt is None and not prompt_file))
+    if stdin:
+        text = "\n\n".join(filter(None, [text, _read_stdin()]))
     if trace := flags["trace"]:
         flags["trace"] = lambda record: print(json.dumps(record), file=trace)
     settings = take_client_settings(flags)
@@ -77,7 +79,7 @@ def generate(prompt: str | None, prompt_file: BinaryIO | None, stdin: bool, as_j
 
 
 def _answer(client: "Client", text: str, as_json: bool, flags: dict[str, Any]) -> None:
-    screen = ReasoningScreen(flags.pop("show_drafts"), flags["scheme"])
+    screen = Screen(flags.pop("show_drafts"), flags["scheme"])
     pieces = []
     with closing(client.stream(text, **flags)) as stream:
         try:
@@ -109,7 +111,7 @@ def _answer(client: "Client", text: str, as_json: bool, flags: dict[str, Any]) -
 
 
 def _read_schema(file: BinaryIO) -> dict[str, Any]:
-    text = _read_text(file)
+    text = _read_text(file, file.name)
     try:
         schema = json.loads(text)
     except (ValueError, RecursionError) as error:
@@ -122,14 +124,27 @@ def _read_schema(file: BinaryIO) -> dict[str, Any]:
     return schema
 
 
-def _read(file: BinaryIO | None) -> str:
-    if file is None and sys.stdin.isatty():
+def _read_stdin() -> str:
+    notice = threading.Timer(_INPUT_NOTICE_S, note, ["[waiting for standard input to end: --no-stdin leaves it out]"])
+    if sys.stdin.isatty():
         note("Type the prompt, then Ctrl-D (on Windows, Ctrl-Z and Enter).")
-    return _read_text(file).strip("\n")  # Editors and `echo` add line ends that are no part of the prompt.
+    else:
+        notice.start()
+    try:
+        return _read(sys.stdin.buffer, "standard input")
+    except OSError as error:
+        if error.errno != errno.EBADF:
+            raise
+        return ""  # nohup gives its command an input that cannot be read.
+    finally:
+        notice.cancel()
 
 
-def _read_text(file: BinaryIO | None) -> str:
-    name = file.name if file else "standard input"
-    if len(data := (file or sys.stdin.buffer).read(_MAX_INPUT_BYTES + 1)) > _MAX_INPUT_BYTES:
+def _read(file: BinaryIO, name: str = "") -> str:
+    return _read_text(file, name or file.name).strip("\n")  # Editors and `echo` add line ends of their own.
+
+
+def _read_text(file: BinaryIO, name: str) -> str:
+    if len(data := file.read(_MAX_INPUT_BYTES + 1)) > _MAX_INPUT_BYTES:
         raise InputError(f"{name} is over the limit of {_MAX_INPUT_BYTES} bytes")
     return decode_text(data, name)

@@ -12,7 +12,7 @@ from edge_runtime.results import Piece, Result
 from edge_runtime.schemes import scheme_named
 from sqs_core.plumbing.terminal import note, printable
 
-_PICKER_LOG = logging.getLogger("edge_runtime.picker")
+_CHOICE_LOG = logging.getLogger("edge_runtime.draft.choice")
 
 # A colour, and the marks that stand in for it, by a piece's source or else its origin.
 _STYLES = {
@@ -28,19 +28,25 @@ _STYLES = {
 
 
 class Screen:
+    """Reasoning that was split out goes to standard error, so that a pipe gets only the answer."""
+
     def __init__(self, show_drafts: bool, scheme: str) -> None:
         self._show_drafts = show_drafts
         self._warned = not scheme_named(scheme).uses_cloud
-        self._line_open = False
+        self._line_open = self._reasoning_open = False
         self._held: list[logging.LogRecord] = []
 
     def show(self, piece: Piece) -> None:
-        _PICKER_LOG.addFilter(self._passes)
+        _CHOICE_LOG.addFilter(self._may_show)
         if piece.origin == "local" and not self._warned:
             self._warned = True
             note("[the cloud is out of reach: from here on, the text is the draft's own]")
+        if piece.reasoning:
+            click.secho(printable(piece.reasoning), nl=False, err=True, dim=True)
+            self._reasoning_open = True
         if not piece.text:
             return
+        self._end_reasoning()
         # A file or a pipe gets the text as it is. A terminal gets no control code that the model wrote.
         text = printable(piece.text) if sys.stdout.isatty() or self._show_drafts else piece.text
         if self._show_drafts and (style := _STYLES.get(piece.source or piece.origin or "")):
@@ -49,13 +55,19 @@ class Screen:
         self._line_open = not piece.text.endswith("\n")
 
     def end(self) -> None:
+        self._end_reasoning()
         if self._line_open:
             click.echo()
-        _PICKER_LOG.removeFilter(self._passes)
+        _CHOICE_LOG.removeFilter(self._may_show)
         while self._held:
-            _PICKER_LOG.handle(self._held.pop(0))
+            _CHOICE_LOG.handle(self._held.pop(0))
 
-    def _passes(self, record: logging.LogRecord) -> bool:
+    def _end_reasoning(self) -> None:
+        if self._reasoning_open:
+            click.echo(err=True)
+            self._reasoning_open = False
+
+    def _may_show(self, record: logging.LogRecord) -> bool:
         """News of the draft follows the answer. Only that of a download breaks in, on a line of its own."""
         if not getattr(record, "at_once", False):
             self._held.append(record)

@@ -7,16 +7,14 @@ from dataclasses import dataclass, field
 from statistics import harmonic_mean
 from typing import Any
 
-from edge_runtime import candidates
-from edge_runtime.candidates import Candidate, NoGainError
 from edge_runtime.cli.screen import by_source
 from edge_runtime.client import Client
-from edge_runtime.drafting.worker import DraftSettings
-from edge_runtime.fetching import check_checkpoint, download_notice, exported
-from edge_runtime.picker import find_device
+from edge_runtime.draft.fetching import check_checkpoint, download_notice, exported
 from edge_runtime.results import Stats
 from edge_runtime.schemes import AUTO, CLOUD, Scheme
 from edge_runtime.target import Target
+from sqs_core.drafting import candidates
+from sqs_core.drafting.candidates import Candidate, NoGainError
 from sqs_core.errors import ModelError
 from sqs_core.plumbing.terminal import note
 
@@ -24,8 +22,7 @@ _PROMPTS = ("Explain how a bicycle's gears work.", "Give me three tips for a job
 _TOKENS = 32
 _CONTEST_PROMPTS = (*_PROMPTS, "Write a Python function that merges two sorted lists.")
 _CONTEST_TOKENS = 48
-_LEAST_GAIN = 1.05  # Over no draft, to be worth the power that a draft burns.
-_HOPELESS_STEP = 2  # Passes. That is four times the limit, which no error in the estimate would make up.
+_MIN_GAIN = 1.05  # Over no draft, to be worth the power that a draft burns.
 
 
 def speed_up(client: Client) -> str:
@@ -56,8 +53,9 @@ class Contest:
 
     def run(self, check: Callable[..., bool]) -> None:
         """`check` prints a line for each finding."""
+        suited = candidates.for_target(self.target.tokenizer, self.target.info.vocabulary)
         try:
-            suited = candidates.smaller(candidates.for_target(self.target), self.target.info.model)
+            suited = candidates.smaller(suited, self.target.info.model)
         except NoGainError as error:
             suited = []
             check("advice", str, f"use no draft: {error}")
@@ -78,29 +76,21 @@ class Contest:
     def _with_draft(self, candidate: Candidate) -> str:
         name = candidate.model
         try:
-            if not self._is_exported(candidate):
-                self._before_fetching(candidate)
+            if not exported(name, self.settings["provider"]):
+                if not self.may_download:
+                    raise UserWarning(f"{name} is not exported: --draft auto would fetch it ({candidate.megabytes} MB)")
+                note(f"[{name} will be {download_notice(candidate, check_checkpoint(name, self.target, quiet=True))}]")
             return f"{name}: {self._timed(name)}"
         except ModelError as error:  # Another candidate may serve.
             raise UserWarning(str(error)) from None
 
-    def _before_fetching(self, candidate: Candidate) -> None:
-        name = candidate.model
-        if not self.may_download:
-            raise UserWarning(f"{name} is not exported: --draft auto would fetch it ({candidate.megabytes} MB)")
-        device = find_device(DraftSettings(self.settings["provider"], self.settings["threads"]))
-        if (step := device.step_s(candidate)) > _HOPELESS_STEP / self.plain_rate:
-            figures = f"about {1000 * step:.0f} ms a step here, against {1000 / self.plain_rate:.0f} a pass"
-            raise UserWarning(f"{name} is not worth its {candidate.megabytes} MB: it would take {figures}")
-        note(f"[{name} will be {download_notice(candidate, check_checkpoint(name, self.target, quiet=True))}]")
-
     def _advice(self, count: int) -> str:
         best = max(self.rates, key=self.rates.__getitem__)
         gain = self.rates[best] / self.rates[""]
-        if gain >= _LEAST_GAIN:
+        if gain >= _MIN_GAIN:
             return f"use --draft {best}, which gave {gain:.2f}× the speed with no draft"
         if timed := len(self.rates) - 1:
-            return f"use no draft: none added {_LEAST_GAIN - 1:.0%} to the speed ({timed} of {count} timed)"
+            return f"use no draft: none added {_MIN_GAIN - 1:.0%} to the speed ({timed} of {count} timed)"
         raise UserWarning("no candidate was timed, so only the cloud will make hints unless --draft names a draft")
 
     def _timed(self, draft: str) -> str:
@@ -113,9 +103,6 @@ class Contest:
         with Client(**{**self.settings, "draft": draft}) as client:
             client.load_draft()
             return [_answer(client, prompt, scheme, self.seed, _CONTEST_TOKENS, scope) for prompt in _CONTEST_PROMPTS]
-
-    def _is_exported(self, candidate: Candidate) -> bool:
-        return exported(candidate.model, self.settings["provider"]) is not None
 
 
 def _answer(client: Client, prompt: str, scheme: Scheme, seed: int, tokens: int, scope: str = "") -> Stats:
@@ -130,6 +117,6 @@ def _rate(runs: list[Stats]) -> float:
 
 def _details(runs: list[Stats]) -> str:
     accepted = sum((Counter(stats.accepted_from) for stats in runs), Counter[str]())
-    found = f"; hints that stood: {by_source(accepted)}" if accepted else ""
+    found = f"; accepted hints: {by_source(accepted)}" if accepted else ""
     # A note's figures, after its colon, are rougher than those that the doctor measures.
     return found + next((f"; {stats.note.partition(':')[0]}" for stats in runs if stats.note), "")

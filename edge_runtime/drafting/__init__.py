@@ -1,4 +1,4 @@
-"""What the edge proposes. Only `worker` has a thread or a clock: all else is given the time by its caller."""
+"""What the edge proposes. It has no thread and no clock: its caller passes the time."""
 
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol

@@ -81,6 +81,11 @@ class Http:
         except (ValueError, KeyError, TypeError):
             raise LinkError(f"{self.url} answers, but not as sqs-cloud does: check the URL") from None
 
+    async def forget(self, scope: int) -> None:
+        if "forget" not in (await self.info()).features:
+            raise LinkError("the verifier is too old to forget on request: upgrade sqs-sd there")
+        await self._request("POST", "v1/forget", json={"scope": f"{scope:016x}"})
+
     async def connect(self) -> aiohttp.ClientWebSocketResponse:
         with self._translated():
             socket: aiohttp.ClientWebSocketResponse = await self._http().ws_connect(
@@ -105,14 +110,19 @@ class Http:
         return self._session
 
     async def get(self, route: str) -> bytes:
+        return await self._request("GET", route)
+
+    async def _request(self, method: str, route: str, **content: Any) -> bytes:
         with self._translated():
-            async with self._http().get(self.url / route, allow_redirects=False, **self._options) as response:
+            async with self._http().request(
+                method, self.url / route, allow_redirects=False, **content, **self._options
+            ) as response:
                 body = bytearray()
                 async for chunk in response.content.iter_any():
                     body += chunk
                     if len(body) > _MAX_BODY:
                         raise LinkError(f"{self.url} sent over {_MAX_BODY} bytes: check the URL")
-                if response.status != 200:
+                if response.status not in (200, 204):
                     raise self._refusal(response.status, response.headers, bytes(body))
                 return bytes(body)
 

@@ -10,7 +10,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from cloud_verifier.backends import Backend, BackendOptions, Rows, chain, choice
-from edge_runtime.driver import encode, encode_for_draft
+from edge_runtime.draft.worker import encode_for_draft
 from edge_runtime.options import Options
 from edge_runtime.target import Target
 from sqs_bench.journal import Journal, Record
@@ -57,7 +57,7 @@ class Acceptance:
         async def measure(seed: int, prompt: Prompt) -> Record:
             given = {"seed": seed, "max_tokens": self.max_tokens, "scheme": "c-sqs", **full_sampling(self.temperature)}
             options = Options.given({**prompt.options, **given})
-            opening = options.opening(target.info, encode(target, prompt.text, options))
+            opening = options.opening(target.info, target.encode(prompt.text, options))
             answer, p = zip(*_answer(backend, opening), strict=True)
             figures = {
                 "acceptance": list(draft.acceptance(target, prompt, options, answer, p)),
@@ -98,7 +98,7 @@ class _ScoredDraft:
         self, target: Target, prompt: Prompt, options: Options, answer: Sequence[int], p: Sequence[Floats]
     ) -> Iterator[float]:
         """By the trees that the edge drafts with."""
-        opening = options.opening(target.info, encode(target, prompt.text, options))
+        opening = options.opening(target.info, target.encode(prompt.text, options))
         if same_ids(self.alone.tokenizer, target.info.vocabulary):
             tree = self._tree(opening)
         else:

@@ -3,6 +3,7 @@ import os
 import re
 import signal
 import subprocess
+from pathlib import Path
 
 import pexpect
 import pytest
@@ -70,34 +71,36 @@ def test_a_mistake_is_one_line(edge, arguments, data, words):
     assert done.out == ""
 
 
-def test_piped_input_joins_a_prompt_only_when_asked(edge, client, tmp_path):
-    def tokens_read(done):
+def test_piped_input_joins_the_prompt_unless_a_script_says_otherwise(edge, client, tmp_path):
+    def tokens_read(*arguments):
+        done = edge("generate", *arguments, "--json", *FIXED, input="my\r\nnotes\r\n".encode("utf-16"))
         return json.loads(succeeded(done))["stats"]["prompt_tokens"]
 
-    notes = "my\r\nnotes\r\n".encode("utf-16")
     (tmp_path / "prompt").write_text("Summarise\n")
-    unread = edge("generate", "Summarise", "--json", *FIXED, input=notes)
-    assert "--stdin" in unread.err and tokens_read(unread) == 512 - client.room("Summarise")
-    for prompt in (["Summarise"], ["--prompt-file", tmp_path / "prompt"]):
-        added = edge("generate", *prompt, "--stdin", "--json", *FIXED, input=notes)
-        assert "--stdin" not in added.err and tokens_read(added) == 512 - client.room("Summarise\n\nmy\nnotes")
+    for prompt in (["Summarise"], ["--prompt-file", tmp_path / "prompt", "--stdin"]):
+        assert tokens_read(*prompt) == 512 - client.room("Summarise\n\nmy\nnotes")
+    for elsewhere in ("--no-stdin", "--prediction=-"):
+        assert tokens_read("Summarise", elsewhere) == 512 - client.room("Summarise")
 
 
-def test_input_is_noticed_without_being_read_or_waited_for(tmp_path):
-    def noticed(stdin):
-        code = "from sqs_core.plumbing.terminal.stdin import has_unread_input; print(has_unread_input())"
-        return subprocess.check_output([program("python"), "-c", code], stdin=stdin).strip() == b"True"
+def test_input_that_stays_open_gets_a_notice_and_input_that_cannot_be_read_is_none(cloud):
+    command = [program("sqs-edge"), "generate", "Hi", "--max-tokens=1", "--cloud", cloud]
+    with subprocess.Popen(command, stdin=-1, stdout=-1, stderr=-1) as child:
+        assert b"--no-stdin" in child.stderr.readline()
+        child.communicate(timeout=PATIENCE)
+    with Path(os.devnull).open("wb") as as_nohup_does:
+        assert subprocess.run(command, stdin=as_nohup_does, capture_output=True).returncode == child.returncode == 0
 
-    (tmp_path / "notes").write_text("notes")
-    with (tmp_path / "notes").open("rb") as file:
-        assert noticed(file) and file.read() == b"notes" and not noticed(file)
-    reader, writer = os.pipe()
-    assert noticed(reader)
-    os.write(writer, b"notes")
-    os.close(writer)
-    assert noticed(reader) and os.read(reader, 99) == b"notes" and not noticed(reader)
-    os.close(reader)
-    assert not noticed(subprocess.DEVNULL)
+
+@pytest.mark.parametrize(
+    ("command", "flag"),
+    [
+        ("sqs-edge generate Hi --stop=a --stop=b --raw --raw --cloud 127.0.0.1:1 --cloud=127.0.0.1:2", "--cloud"),
+        ("sqs-cloud nowhere --port 1 --port 2", "--port"),
+    ],
+)
+def test_a_flag_that_takes_one_value_cannot_be_given_twice(command, flag):
+    refused(run(*command.split()), f"{flag} is given 2 times")
 
 
 @pytest.mark.parametrize(
@@ -239,6 +242,7 @@ def test_doctor_checks_every_part(edge, pair, tmp_path):
     report = succeeded(edge("doctor", "--draft", pair.int8.folder))
     for name in ("install", "logits", "placement", "step", "draft", "cloud", "vocabulary"):
         assert f"ok    {name}" in report
+    assert re.search(rf"ok    cache +[\d,]+ MB in {re.escape(os.environ['SQS_CACHE'])}", report)
     assert "2 attention on cpu" in report and re.search("(ok  |warn)  speed-up", report)
     swapped = tiny.bundle(tiny.checkpoint(tmp_path / "swapped", words=tiny.tokenizer(swap=("a", "b"))))
     manifest = json.loads((path := swapped.folder / "sqs-bundle.json").read_text())

@@ -13,21 +13,20 @@ from click.testing import CliRunner
 from tokenizers import Tokenizer, models
 
 from cloud_verifier.backends.onnx import OnnxBackend
-from edge_runtime import Client, InputError, ModelError, Piece, candidates, picker
-from edge_runtime.candidates import Candidate, Device, Family, NoGainError, Speeds
+from edge_runtime import Client, InputError, ModelError, Piece
 from edge_runtime.cli import doctor, generate, trials
 from edge_runtime.cli.screen import Screen
-from edge_runtime.drafting.worker import DraftSettings
+from edge_runtime.draft import choice
 from parts import tiny
 from parts.running import PATIENCE, port_of, serving, until
-from parts.verifiers import hold_to_protocol_1
+from sqs_core.drafting import candidates
+from sqs_core.drafting.candidates import Candidate, Family, NoGainError
 from sqs_core.model import store
 from sqs_core.model.bundle import Bundle
 from sqs_core.model.decoder import Decoder
 from sqs_core.model.vocabulary import Vocabulary
 
 SEEDED = {"seed": 1, "max_tokens": 12, "ignore_eos": True, "temperature": 1}
-ONE_CORE = Device(gpu=False, kernels=True, threads=1)
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LLAMA = "meta-llama/Llama-3.2-1B-Instruct"
 QWEN = {"<|endoftext|>": 151643, "<|im_end|>": 151645, "<|vision_start|>": 151652}
@@ -37,9 +36,7 @@ LLAMA_3 = {"<|start_header_id|>": 128006}
 def described(tokens, template=None, ends=()):
     """As much of a target as the table reads."""
     vocabulary = Vocabulary(2**18, "00", chat_template=template, end_tokens=ends)
-    return SimpleNamespace(
-        tokenizer=SimpleNamespace(token_to_id=tokens.get), info=SimpleNamespace(vocabulary=vocabulary)
-    )
+    return SimpleNamespace(token_to_id=tokens.get), vocabulary
 
 
 @pytest.mark.parametrize(
@@ -57,7 +54,7 @@ def described(tokens, template=None, ends=()):
     ],
 )
 def test_the_family_comes_from_the_tokenizer_and_chat_from_the_template(target, expected):
-    assert [each.model for each in candidates.for_target(target)] == expected
+    assert [each.model for each in candidates.for_target(*target)] == expected
 
 
 @pytest.mark.parametrize(
@@ -73,39 +70,12 @@ def test_the_family_comes_from_the_tokenizer_and_chat_from_the_template(target, 
     ],
 )
 def test_a_candidate_is_smaller_than_the_target(model, count):
-    suited = candidates.for_target(described(LLAMA_3, "chat"))
+    suited = candidates.for_target(*described(LLAMA_3, "chat"))
     if count:
         assert candidates.smaller(suited, model) == suited[-count:]
     else:
         with pytest.raises(NoGainError, match="no larger"):
             candidates.smaller(suited, model)
-
-
-@pytest.mark.parametrize(
-    ("device", "pass_ms", "round_trip_ms", "expected"),
-    [
-        (ONE_CORE, 200, 50, [LLAMA, SMOL]),
-        (ONE_CORE, 100, 50, [SMOL, LLAMA]),
-        (ONE_CORE, 25, 53, [SMOL]),
-        (replace(ONE_CORE, threads=4), 100, 50, [LLAMA, SMOL]),
-        (replace(ONE_CORE, gpu=True), 40, 14, [SMOL, LLAMA]),
-        (replace(ONE_CORE, kernels=False), 25, 14, "13.4 ms a step, against 25.0 a pass"),
-        (ONE_CORE, 7, 2, "too slow"),
-        (ONE_CORE, 25, 650, "too late .650 ms a round trip"),
-    ],
-)
-def test_the_device_the_pass_and_the_link_decide(device, pass_ms, round_trip_ms, expected):
-    facts = candidates.for_target(described(LLAMA_3, "chat")), device, Speeds(pass_ms / 1000, round_trip_ms / 1000)
-    if isinstance(expected, list):
-        assert [each.model for each in candidates.gaining(*facts)] == expected
-    else:
-        with pytest.raises(NoGainError, match=expected):
-            candidates.gaining(*facts)
-
-
-def test_a_machine_with_no_compiler_is_a_slower_device(monkeypatch):
-    monkeypatch.setenv("CC", "no-such-compiler")
-    assert picker.find_device(DraftSettings("cpu", 3)) == Device(gpu=False, kernels=False, threads=3)
 
 
 @pytest.fixture(scope="module")
@@ -131,9 +101,9 @@ def table(pair, monkeypatch, tmp_path):
         state.asked.append(model)
         raise huggingface_hub.errors.LocalEntryNotFoundError(model)
 
-    def holds(*names, millions=1):
+    def holds(*names):
         """The first is for the tiny family, and the last for any."""
-        rows = [Candidate(str(name), millions, 7) for name in names]
+        rows = [Candidate(str(name), 1, 7) for name in names]
         monkeypatch.setattr(candidates, "FAMILIES", [Family("<|end|>", tiny.END, row, row) for row in rows])
 
     state.holds = holds
@@ -141,25 +111,21 @@ def table(pair, monkeypatch, tmp_path):
     monkeypatch.setenv("SQS_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(store, "_export", export)
     monkeypatch.setattr(huggingface_hub, "snapshot_download", unreachable)
-    monkeypatch.setattr(candidates, "_LONGEST_ROUND_TRIP", 1e9)  # The tests' machine may be busy.
-    for module in (picker, trials):
-        monkeypatch.setattr(module, "find_device", lambda _: ONE_CORE)
+    monkeypatch.setattr(choice, "_MAX_ROUND_TRIP_PASSES", 1e9)  # The tests' machine may be busy.
     yield state
     state.gate.set()
 
 
 def said(caplog):
-    return [record.getMessage() for record in caplog.records if record.name == picker.__name__]
+    return [record.getMessage() for record in caplog.records if record.name == choice.__name__]
 
 
-@pytest.mark.parametrize(("protocol", "swap"), [(1, None), (2, ("a", "b"))])
-def test_the_draft_joins_an_answer_that_began_without_it(table, slow, caplog, monkeypatch, tmp_path, protocol, swap):
+@pytest.mark.parametrize("swap", [None, ("a", "b")])
+def test_the_draft_joins_an_answer_that_began_without_it(table, slow, caplog, tmp_path, swap):
     if swap:  # Another tokenizer.
         table.bundle = tiny.bundle(tiny.checkpoint(tmp_path / "swapped", words=tiny.tokenizer(swap=swap))).folder
     options = SEEDED | {"max_tokens": 60}
     with serving(slow) as url, Client("auto", url, threads=1) as client:
-        if protocol == 1:
-            hold_to_protocol_1(monkeypatch, url)
         table.gate.clear()
         early = client.generate([5], **SEEDED)
         until(lambda: table.exports)
@@ -196,13 +162,13 @@ def test_generate_finishes_the_export_after_its_answer(table, slow, monkeypatch)
 
 
 @pytest.mark.parametrize("scheme", ["auto", "coupled"])
-def test_where_none_can_gain_nothing_is_fetched_unless_the_scheme_needs_it(table, cloud, caplog, scheme):
-    table.holds(table.draft, millions=10**6)
+def test_where_none_can_gain_nothing_is_fetched_unless_the_scheme_needs_it(table, cloud, caplog, scheme, monkeypatch):
+    monkeypatch.setattr(choice, "_MAX_ROUND_TRIP_PASSES", 0)
     with Client("auto", cloud, threads=1) as client:
         client.load_draft(scheme=scheme)
         for _ in range(2):
             result = client.generate([5] * 8, scheme=scheme, logit_bias={5: 100}, **SEEDED)
-            assert result.stats.note.startswith("no draft can gain: the quickest is too slow")
+            assert result.stats.note.startswith("no draft can gain: hints would come too late")
             assert (result.stats.accepted > 0) == (scheme == "auto")
         assert table.exports == [] and len(said(caplog)) == 1 and "none, as" in said(caplog)[0]
         assert client.generate([5], scheme="c-sqs", **SEEDED).stats.accepted_from["draft"] > 0
@@ -269,13 +235,13 @@ def test_the_draft_writes_alone_though_no_verifier_was_ever_met(table):
 def test_a_model_in_a_folder_called_auto_is_still_the_draft(table, pair, cloud, monkeypatch, tmp_path, caplog):
     monkeypatch.chdir(tmp_path)
     Path("auto").mkdir()
-    assert picker.is_auto("auto") and not picker.is_auto(Path("auto")) and not picker.is_auto("./auto")
+    assert choice.is_auto("auto") and not choice.is_auto(Path("auto")) and not choice.is_auto("./auto")
     shutil.copytree(pair.useless, "auto", dirs_exist_ok=True)
     with Client("auto", cloud, threads=1) as client:
         assert client.generate([5], scheme="local", **SEEDED).stats.model == "useless"
     shutil.rmtree("auto")
     shutil.copytree(table.draft, "auto")
-    assert not picker.is_auto("auto") and said(caplog) == []
+    assert not choice.is_auto("auto") and said(caplog) == []
 
 
 def test_a_provider_that_cannot_work_is_refused_before_any_export(table, cloud):
@@ -288,11 +254,11 @@ def test_a_provider_that_cannot_work_is_refused_before_any_export(table, cloud):
 def test_only_the_news_of_a_download_breaks_into_an_answer(caplog, capsys):
     screen = Screen(False, "auto")
     screen.show(Piece(text="Half a"))
-    picker._say("chosen\x1b")
-    picker._say("download", at_once=True)
+    choice._say("chosen\x1b")
+    choice._say("download", at_once=True)
     assert said(caplog) == ["[draft: download]"] and tuple(capsys.readouterr()) == ("Half a", "\n")
     screen.end()
-    picker._say("later")
+    choice._say("later")
     assert said(caplog)[1:] == ["[draft: chosen\\x1b]", "[draft: later]"]
 
 

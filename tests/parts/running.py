@@ -164,7 +164,8 @@ def process(name, *arguments, ready, env=None, cwd=None):
 
 
 def cloud_process(model, *flags, name="sqs-cloud", **options):
-    return process(name, model, "--port=0", "--threads=1", *flags, ready=r'ready"?,? "?url\W+(http[^\s"]+)', **options)
+    port = [] if "--port" in flags else ["--port=0"]
+    return process(name, model, *port, "--threads=1", *flags, ready=r'ready"?,? "?url\W+(http[^\s"]+)', **options)
 
 
 @contextmanager

@@ -144,8 +144,8 @@ def test_the_maths_and_the_state_machines_have_no_sockets_threads_or_clock():
     ]
     pure += ["edge_runtime/session.py", "edge_runtime/drafting/**/*.py"]
     banned = ["asyncio", "aiohttp", "socket", "threading", "concurrent", "time", "datetime", "random", "torch"]
-    banned += ["edge_runtime.transport", "edge_runtime.drafting.worker", "cloud_verifier.serving"]
-    assert importers(sources(*pure, but=[EDGE / "drafting/worker.py"]), banned) == []
+    banned += ["edge_runtime.transport", "edge_runtime.draft", "cloud_verifier.serving"]
+    assert importers(sources(*pure), banned) == []
 
 
 def test_only_the_table_of_schemes_compares_their_names():

@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -58,6 +59,10 @@ class Command(click.Command):
             note(f"error: {error}")
             sys.exit(1)
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        _refuse_repeats(self, ctx, args)
+        return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
             return super().invoke(ctx)
@@ -69,3 +74,19 @@ class Command(click.Command):
 
 class Group(Command, click.Group):
     """A `Command` with subcommands."""
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, rest = super().resolve_command(ctx, args)
+        if command:
+            _refuse_repeats(command, command.context_class(command, ctx, name, **command.context_settings), rest)
+        return name, command, rest
+
+
+def _refuse_repeats(command: click.Command, context: click.Context, arguments: list[str]) -> None:
+    """Of two values for a flag that takes one, click would keep the last in silence."""
+    _, _, given = command.make_parser(context).parse_args(list(arguments))
+    for flag, count in Counter(given).items():
+        if count > 1 and isinstance(flag, click.Option) and not (flag.multiple or flag.is_flag):
+            raise click.UsageError(f"{max(flag.opts, key=len)} is given {count} times, and takes one value")

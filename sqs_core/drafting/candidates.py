@@ -1,21 +1,13 @@
-"""The drafts that `--draft auto` knows, and which of them can gain on a target, a device and a link."""
+"""The drafts that `--draft auto` knows, and which of them suit a target."""
 
 import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from edge_runtime.target import Target
+from tokenizers import Tokenizer
 
-# Seconds a step for each million parameters. The first two are SmolLM2-135M's on one core, and the last is assumed.
-_KERNELS_S = 29e-6
-_GRAPH_S = 99e-6
-_GPU_S = 15e-6
-
-# docs/benchmarks.md has the grounds for these, under "Where plain streaming wins".
-_SLOWEST_STEP = 1 / 2  # Of a pass.
-_QUICK_STEP = 1 / 4  # Up to here, a draft's agreement with the target counts for more than its speed.
-_LONGEST_ROUND_TRIP = 5  # Passes.
+from sqs_core.model.vocabulary import Vocabulary
 
 _SIZE = re.compile(r"(?<![\d.])(\d+(?:\.\d+)?)([bm])(?![a-z\d])")
 
@@ -25,7 +17,6 @@ class Candidate:
     model: str
     millions: int  # Of parameters.
     megabytes: int  # To download.
-    kernels: bool = True  # Whether the C pass for hints runs its architecture.
 
 
 @dataclass(frozen=True)
@@ -38,7 +29,7 @@ class Family:
     base: Candidate
 
 
-_DISTILGPT2 = Candidate("distilbert/distilgpt2", 82, 353, kernels=False)
+_DISTILGPT2 = Candidate("distilbert/distilgpt2", 82, 353)
 
 # The first that matches counts, since Qwen3 has all of Qwen2.5's tokens. The last also drafts for any other family.
 FAMILIES = (
@@ -77,34 +68,14 @@ FAMILIES = (
 _UNSTATED_MILLIONS = {"gpt2": 124, "distilgpt2": 82}  # Small targets whose names give no size.
 
 
-@dataclass(frozen=True)
-class Device:
-    gpu: bool
-    kernels: bool  # Whether the C pass for hints runs here.
-    threads: int
-
-    def step_s(self, candidate: Candidate) -> float:
-        """An estimate. A step reads every weight once, so threads soon meet the limit that memory sets."""
-        if self.gpu:
-            return candidate.millions * _GPU_S
-        rate = _KERNELS_S if self.kernels and candidate.kernels else _GRAPH_S
-        return candidate.millions * rate / math.sqrt(min(self.threads, 4))
-
-
-@dataclass(frozen=True)
-class Speeds:
-    pass_s: float
-    round_trip_s: float
-
-
 class NoGainError(Exception):
     """Its message says why no candidate can speed a target up."""
 
 
-def for_target(target: Target) -> list[Candidate]:
+def for_target(tokenizer: Tokenizer, vocabulary: Vocabulary) -> list[Candidate]:
     """The family's own draft, and then the one for any family. Each is a chat model if the target is."""
-    own = [family for family in FAMILIES if target.tokenizer.token_to_id(family.token) == family.id]
-    chat = _is_chat_model(target)
+    own = [family for family in FAMILIES if tokenizer.token_to_id(family.token) == family.id]
+    chat = _is_chat_model(tokenizer, vocabulary)
     return list(dict.fromkeys(family.chat if chat else family.base for family in (*own[:1], FAMILIES[-1])))
 
 
@@ -119,21 +90,9 @@ def smaller(candidates: Sequence[Candidate], model: str) -> list[Candidate]:
     raise NoGainError("the target is no larger than the drafts that suit it")
 
 
-def gaining(candidates: Sequence[Candidate], device: Device, speeds: Speeds) -> list[Candidate]:
-    """Those that can keep ahead of the target, the best first."""
-    a_pass = f"against {1000 * speeds.pass_s:.1f} a pass"
-    if speeds.round_trip_s > _LONGEST_ROUND_TRIP * speeds.pass_s:
-        raise NoGainError(f"hints would come too late ({1000 * speeds.round_trip_s:.0f} ms a round trip, {a_pass})")
-    ranked = sorted(candidates, key=lambda candidate: max(device.step_s(candidate), _QUICK_STEP * speeds.pass_s))
-    if found := [candidate for candidate in ranked if device.step_s(candidate) <= _SLOWEST_STEP * speeds.pass_s]:
-        return found
-    raise NoGainError(f"the quickest is too slow (about {1000 * device.step_s(ranked[0]):.1f} ms a step, {a_pass})")
-
-
-def _is_chat_model(target: Target) -> bool:
+def _is_chat_model(tokenizer: Tokenizer, vocabulary: Vocabulary) -> bool:
     """Qwen's base models come with a template too, but do not stop where it ends a turn."""
-    vocabulary = target.info.vocabulary
     template = vocabulary.chat_template or ""
     if "<|im_end|>" in template:
-        return target.tokenizer.token_to_id("<|im_end|>") in vocabulary.end_tokens
+        return tokenizer.token_to_id("<|im_end|>") in vocabulary.end_tokens
     return bool(template)

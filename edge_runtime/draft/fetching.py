@@ -6,42 +6,29 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from typing import TypeVar
+from typing import ParamSpec, TypeVar
 
-from edge_runtime.candidates import Candidate
-from edge_runtime.options import Options
-from edge_runtime.target import Target, TargetCache
-from edge_runtime.transport.http import TransientError
+from edge_runtime.target import Target
 from sqs_core.checkpoint import Checkpoint
+from sqs_core.drafting.candidates import Candidate
 from sqs_core.errors import ModelError
 from sqs_core.model.bundle import Bundle
 from sqs_core.model.store import NotExportedError, obtain
 from sqs_core.model.vocabulary import coverage
 from sqs_core.wire.messages import MAX_VOCABULARY
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
-_LEAST_COVERAGE = 0.5  # Below it a draft is right less often than the cloud's own hints are.
+_MIN_COVERAGE = 0.5  # Below it a draft is right less often than the cloud's own hints are.
 
 
 def exported(name: str, provider: str) -> Bundle | None:
-    """The bundle, if it needs neither an export nor the network."""
+    """The bundle, if it needs no export. It blocks."""
     try:
         return obtain(name, provider=provider, export=False)
     except NotExportedError:
         return None
-
-
-async def learn_target(targets: TargetCache, options: Options) -> Target | None:
-    """The target as it is now, for the disk's may be stale. None if the draft is to write alone."""
-    try:
-        if options.scheme.uses_cloud:
-            await targets.get()  # Should the verifier be out of reach, `current` is then what the disk has.
-            return await targets.get(refresh=True)
-    except TransientError:
-        if not options.fallback:
-            raise
-    return None
 
 
 def check_checkpoint(name: str, target: Target | None, *, quiet: bool = False) -> Path:
@@ -49,7 +36,7 @@ def check_checkpoint(name: str, target: Target | None, *, quiet: bool = False) -
     with _no_progress_bars() if quiet else nullcontext():
         checkpoint = Checkpoint(name)
         tokenizer = checkpoint.tokenizer(MAX_VOCABULARY)[0]
-    if target and (share := coverage(tokenizer, target.tokenizer)) < _LEAST_COVERAGE:
+    if target and (share := coverage(tokenizer, target.tokenizer)) < _MIN_COVERAGE:
         raise ModelError(
             f"{checkpoint.name} cannot draft for {target.info.model}, as it has only {share:.0%} of the target's "
             "tokens in a sample of text: take the smallest model of the target's family"
@@ -79,14 +66,14 @@ def _no_progress_bars() -> Iterator[None]:
             enable_progress_bars()
 
 
-async def in_background(task: Callable[[], T]) -> T:
+async def in_background(task: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:
     """Run a long task, such as an export, on a thread that neither Ctrl-C nor the client's close need wait for."""
     future = Future[T]()
 
     def run() -> None:
         if future.set_running_or_notify_cancel():
             try:
-                future.set_result(task())
+                future.set_result(task(*arguments, **keywords))
             except Exception as error:
                 future.set_exception(error)
 

@@ -1,9 +1,9 @@
 """The draft's bundle, and the one thread that runs it for all requests, beside their text and never in its way."""
 
 import asyncio
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from time import perf_counter
 from weakref import WeakKeyDictionary
@@ -18,20 +18,19 @@ from edge_runtime.drafting.timing import Timing
 from edge_runtime.options import Options
 from edge_runtime.session import Session
 from edge_runtime.target import Target
+from edge_runtime.text.prompt import Prompt
 from sqs_core.drafting.foreign import ForeignText
 from sqs_core.drafting.model import Decoders
 from sqs_core.drafting.pool import TreePool
 from sqs_core.drafting.translation import Translation
-from sqs_core.errors import check_range
+from sqs_core.errors import InputError, check_range
 from sqs_core.model.bundle import Bundle
 from sqs_core.model.providers import choose
 from sqs_core.model.vocabulary import same_ids
 from sqs_core.wire.info import Info
 from sqs_core.wire.messages import MAX_TEXT, Mode, Open
 
-Reread = Callable[[Target], list[int] | None]  # A request's prompt in another model's tokens, if that can read it.
-
-_STEPS_A_TURN = 16  # For a request that has the thread to itself. Exit waits for the turn under way.
+_STEPS_PER_TURN = 16  # For a request that has the thread to itself. Exit waits for the turn under way.
 
 
 @dataclass(frozen=True)
@@ -52,13 +51,13 @@ class DraftWorker:
         manifest = bundle.manifest
         choose(settings.provider, manifest)  # A provider that cannot work is refused now, not in mid-answer.
         context = min(settings.context or MAX_TEXT, manifest.context, MAX_TEXT)
-        self.info = Info(
-            manifest.source, manifest.precision, "", context, "0", manifest.vocabulary, features=("grammar",)
-        )
+        described = manifest.source, manifest.precision, "", context, "0", manifest.vocabulary
+        self.info = Info(*described, sampling=manifest.sampling, features=("grammar",))
         self._bundle = bundle
         self._timing = timing
         self._decoders = Decoders(bundle, settings.provider, settings.threads, context)
-        self._trees = TreePool(self._decoders.new_model, context, settings.draft_cache_mb * 2**20)
+        self._new_trees = partial(TreePool, self._decoders.new_model, context, settings.draft_cache_mb * 2**20)
+        self._trees = self._new_trees()
         self._is_foreign = WeakKeyDictionary[Target, bool]()
         self._translations = WeakKeyDictionary[Target, Translation]()
         self._drafting: set[Speculator] = set()
@@ -66,6 +65,10 @@ class DraftWorker:
 
     def close(self) -> None:
         self._thread.shutdown(wait=False)
+
+    def forget(self) -> None:
+        """Drop every KV cache. That of a request under way goes when the request ends."""
+        self._trees = self._new_trees()
 
     async def preload(self, for_hints: bool) -> None:
         """Load the weights before any request, and raise what is wrong with them."""
@@ -82,12 +85,12 @@ class DraftWorker:
             self._is_foreign[target] = not await asyncio.to_thread(lambda: same_ids(self._tokenizer, theirs))
 
     async def run(
-        self, session: Session, options: Options, target: Target, reread: Reread, has_room: asyncio.Event
+        self, session: Session, prompt: Prompt, options: Options, target: Target, has_room: asyncio.Event
     ) -> None:
         """Draft for a session until cancelled, or until the draft alone has finished it. `pair` comes first."""
         loop = asyncio.get_running_loop()
         opening = session.resumed()
-        foreign = partial(self._read, target, opening, reread) if self._is_foreign.get(target) else None
+        foreign = partial(self._read, target, opening, prompt, options) if self._is_foreign.get(target) else None
         speculator = Speculator(
             self._trees, opening, session.end_tokens, self._timing, options, lambda: target.grammars, foreign
         )
@@ -111,7 +114,7 @@ class DraftWorker:
         def turn() -> bool:
             """Run steps, and send what there is before and after each. Return whether more may be worth running."""
             flush()
-            for _ in range(_STEPS_A_TURN):
+            for _ in range(_STEPS_PER_TURN):
                 if not speculator.step(perf_counter()):
                     return False
                 flush()
@@ -149,9 +152,21 @@ class DraftWorker:
     def _alone(self) -> Target:
         return Target(self.info, self._tokenizer)
 
-    def _read(self, target: Target, opening: Open, reread: Reread) -> ForeignText:
+    def _read(self, target: Target, opening: Open, prompt: Prompt, options: Options) -> ForeignText:
         """It runs on the draft's thread, so that no token waits for it."""
         if target not in self._translations:
             own = self._tokenizer, self.info.vocabulary
             self._translations[target] = Translation(*own, target.tokenizer, target.info.vocabulary)
-        return ForeignText.read(self._translations[target], opening, reread(self._alone), self.info.context_length)
+        tokens = encode_for_draft(self._alone, target, prompt, options)
+        return ForeignText.read(self._translations[target], opening, tokens, self.info.context_length)
+
+
+def encode_for_draft(draft: Target, target: Target, prompt: Prompt, options: Options) -> list[int] | None:
+    """For a draft with another tokenizer. What is a chat to the target goes in the draft's own template. It blocks."""
+    is_chat = target.encoder.is_chat(prompt, options.raw)
+    if is_chat and isinstance(prompt, str):
+        prompt = [{"role": "user", "content": prompt}]
+    if is_chat or isinstance(prompt, str):
+        with suppress(InputError):  # Its template may refuse a role, or tools.
+            return draft.encode(prompt, replace(options, raw=not is_chat))
+    return None
