@@ -41,7 +41,7 @@ QWEN_XML = CallFormat(
     signs=("<tool_call>", "<function=", "<parameter="),
     fields=(
         {
-            "open_pattern": r"(?:<tool_call>\s*)?<function=(?P<name>[^>\n]+)>",
+            "open_pattern": r"(?:<tool_call>\s*)?<function=(?P<name>[^>\n]+)>(?=\s*<)",
             "close_pattern": r"</function>\s*</tool_call>",
             "content": "parameter-tags",
             "transform": _NAMED,

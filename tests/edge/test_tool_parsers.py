@@ -69,6 +69,7 @@ def test_a_call_that_is_cut_off_or_wrong_comes_back_whole(family):
         ("mistral", 'Well.[TOOL_CALLS] [{"name": "clock", "arguments": {}, "id": "123456789"}]', "Well."),
         ("mistral args", "[TOOL_CALLS]clock[CALL_ID]123456789[ARGS]{}", ""),
         ("qwen xml", "Well.\n<function=clock>\n</function>\n</tool_call>", "Well."),
+        ("qwen xml", "By <function=a> so:<function=clock></function></tool_call>", "By <function=a> so:"),
         ("smollm2", '<tool_call>[\n{"name": "clock", "arguments": {}}\n]</tool_call>', ""),
     ],
 )
