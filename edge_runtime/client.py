@@ -13,7 +13,7 @@ from edge_runtime.blocking import BlockingCall
 from edge_runtime.keywords import Keywords
 from edge_runtime.results import Piece, Result
 from edge_runtime.runtime import Runtime
-from edge_runtime.text.prompt import ChatMessage, Prompt
+from edge_runtime.text.prompt import MessageMapping, Prompt
 from sqs_core.errors import InputError
 
 T = TypeVar("T")
@@ -73,7 +73,7 @@ class AsyncClient(_ClientBase):
         return await self._runtime.generate(prompt, **options)
 
     @_with_keywords
-    async def chat(self, messages: Sequence[ChatMessage], **options: Any) -> Result:
+    async def chat(self, messages: Sequence[MessageMapping], **options: Any) -> Result:
         """Write the assistant's next turn. Both ends keep their caches from the turn before."""
         return await self._runtime.generate(_messages(messages), **options)
 
@@ -119,7 +119,7 @@ class Client(_ClientBase):
         return self._wait(lambda: self._runtime.generate(prompt, **options))
 
     @_with_keywords
-    def chat(self, messages: Sequence[ChatMessage], **options: Any) -> Result:
+    def chat(self, messages: Sequence[MessageMapping], **options: Any) -> Result:
         return self._wait(lambda: self._runtime.generate(_messages(messages), **options))
 
     @_with_keywords
@@ -171,7 +171,7 @@ class Client(_ClientBase):
             raise
 
 
-def _messages(messages: Sequence[ChatMessage]) -> Sequence[ChatMessage]:
+def _messages(messages: Sequence[MessageMapping]) -> Sequence[MessageMapping]:
     if isinstance(messages, str):
         raise InputError("chat takes a list of messages; for a string, use generate")
     return messages

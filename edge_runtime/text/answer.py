@@ -66,8 +66,9 @@ class AnswerFormat:
         tools = self._tools(options)
         if options.json_schema is None and not any(tool.is_held for tool in tools.values()):
             return ""
-        held = {name: sandbox.run("relax", tool.parameters) for name, tool in tools.items() if tool.is_held}
-        schemas = {name: held.get(name, {}) for name in tools}
+        parameters = [tool.parameters if tool.is_held else {} for tool in tools.values()]
+        answer_schema, *relaxed = sandbox.run("relax", options.json_schema or {}, *parameters)
+        schemas = dict(zip(tools, relaxed, strict=True))
         writer = LarkWriter(self._controls, self._vocabulary.end_tokens)
         state = self._prompt_state(prompt_tokens)
         form = self._written_format if tools else None
@@ -76,7 +77,7 @@ class AnswerFormat:
                 return ""
             start = writer.text_with_calls(form, schemas, self._thought_markers, state == "open")
         else:
-            choices = [] if must_call(options) else [writer.json(sandbox.run("relax", options.json_schema))]
+            choices = [] if must_call(options) else [writer.json(answer_schema)]
             if form:
                 parallel = options.parallel_tool_calls and not isinstance(options.tool_choice, Mapping)
                 choices.append(writer.calls(form, schemas, parallel))

@@ -18,8 +18,8 @@ from edge_runtime.text.schemas import JsonMapping
 from sqs_core.errors import InputError
 from sqs_core.model.vocabulary import Vocabulary, control_tokens
 
-ChatMessage = Mapping[str, Any]
-Prompt = str | Sequence[ChatMessage] | Sequence[int]
+MessageMapping = Mapping[str, Any]
+Prompt = str | Sequence[MessageMapping] | Sequence[int]
 
 _CHUNK = 2**16  # Characters counted at a time. Tokenising takes about 200 bytes of memory for each.
 _CUT_TOKENS = 512  # Cutting a chunk out of its text adds fewer tokens than this, and less than doubles them.

@@ -52,10 +52,11 @@ def render(template: str, variables: dict[str, Any]) -> str:
     return text.getvalue()
 
 
-def relax(schema: Any) -> Any:
-    """The schema without what llguidance would refuse. One that could not be checked afterwards is refused here."""
-    _validator(schema)
-    return _rewritten(schema, lambda each: _holdable(_tidy(each)))
+def relax(*schemas: Any) -> list[Any]:
+    """Each schema without what llguidance would refuse. One that could not be checked afterwards is refused here."""
+    for schema in schemas:
+        _validator(schema)
+    return [_rewritten(schema, lambda each: _holdable(_tidy(each))) for schema in schemas]
 
 
 def check(schema: Any, value: Any) -> str:

@@ -188,9 +188,9 @@ def test_what_a_grammar_cannot_hold_is_left_out_of_it_and_checked_afterwards(sch
 
 
 def test_what_a_grammar_can_hold_stays_in_it():
-    assert [sandbox.run("relax", schema) for schema in SCHEMAS] == SCHEMAS
-    assert sandbox.run("relax", {"minimum": 0, "maximum": 1.7e308}) == {"minimum": 0}
-    assert sandbox.run("relax", {"const": {"pattern": "(?!a)"}}) == {"const": {"pattern": "(?!a)"}}
+    assert sandbox.run("relax", *SCHEMAS) == SCHEMAS
+    assert sandbox.run("relax", {"minimum": 0, "maximum": 1.7e308}) == [{"minimum": 0}]
+    assert sandbox.run("relax", {"const": {"pattern": "(?!a)"}}) == [{"const": {"pattern": "(?!a)"}}]
 
 
 @pytest.mark.parametrize(
