@@ -26,7 +26,7 @@ Json = Mapping[str, Any]
 _MAX_STOPS = 64
 _MAX_STOP_LENGTH = 1024
 _MAX_PREDICTION_LENGTH = 2**20  # Characters.
-_MAX_TOOLS = 128
+MAX_TOOLS = 128
 
 
 class OptionError(InputError):
@@ -114,7 +114,7 @@ def _json_object(value: Json) -> Json:
 
 
 def _tools(tools: Sequence[Json]) -> Sequence[Json]:
-    check_range("the number of tools", len(tools), 0, _MAX_TOOLS)
+    check_range("the number of tools", len(tools), 0, MAX_TOOLS)
     names = [_function_name(tool, "each tool") for tool in tools]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise InputError(f"two tools are named {repeated[0]!r}")

@@ -12,6 +12,7 @@ from pydantic import BaseModel, ValidationError, create_model
 
 from edge_runtime.endpoint.errors import FieldError
 from edge_runtime.keywords import KEYWORDS
+from edge_runtime.text.chat import MAX_NESTING
 from edge_runtime.text.prompt import Prompt
 from sqs_core.plumbing.web.access import RefusedError
 
@@ -19,7 +20,6 @@ JsonObject = dict[str, Any]
 
 MAX_BODY_BYTES = 2**23
 MAX_VALUES = 2**18
-MAX_DEPTH = 100
 MAX_MESSAGES = 2**15
 MAX_CHOICES = 128
 
@@ -96,8 +96,8 @@ def _json_object(data: bytes) -> JsonObject:
     brackets = outside_strings.translate(None, _NOT_BRACKETS)
     if outside_strings.count(b",") + len(brackets) // 2 > MAX_VALUES:
         raise RefusedError(400, f"the body is over the limit of {MAX_VALUES} JSON values")
-    if (depth := max(accumulate(1 if each in b"[{" else -1 for each in brackets), default=0)) > MAX_DEPTH:
-        raise RefusedError(400, f"the body is nested {depth} levels deep, and the limit is {MAX_DEPTH}")
+    if (depth := max(accumulate(1 if each in b"[{" else -1 for each in brackets), default=0)) > MAX_NESTING:
+        raise RefusedError(400, f"the body is nested {depth} levels deep, and the limit is {MAX_NESTING}")
     try:
         fields = json.loads(data.decode("utf-8-sig"))
     except ValueError as error:

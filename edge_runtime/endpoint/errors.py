@@ -8,7 +8,7 @@ from aiohttp import web
 
 from edge_runtime.keywords import OptionError
 from edge_runtime.text.prompt import PromptTooLongError
-from sqs_core.errors import InputError, LinkError, SqsError
+from sqs_core.errors import InputError, LinkError, SchemaError, SqsError
 from sqs_core.plumbing.web.access import RefusedError
 from sqs_core.wire.errors import Code, ProtocolError
 
@@ -48,6 +48,8 @@ class ErrorReply:
                 return cls(error.status, error.text or str(error), _CODES.get(error.status))
             case InputError() | web.RequestPayloadError() | ProtocolError(code=Code.INVALID_REQUEST):
                 return cls(400, str(error))
+            case SchemaError():
+                return cls(502, str(error), "schema_violation")
             case SqsError():
                 return cls(503 if isinstance(error, LinkError) else 502, str(error))
             case _:
@@ -62,4 +64,6 @@ def logged_cause(error: Exception) -> str:
     """As much of the message as cannot hold a caller's text."""
     if isinstance(error, InputError) or (isinstance(error, ProtocolError) and error.code == Code.INVALID_REQUEST):
         return _QUOTATION.split(str(error), maxsplit=1)[0]
-    return str(error) if isinstance(error, SqsError | web.HTTPClientError) else type(error).__name__
+    if isinstance(error, SqsError | web.HTTPClientError) and not isinstance(error, SchemaError):
+        return str(error)
+    return type(error).__name__

@@ -15,7 +15,8 @@ from edge_runtime.endpoint.bodies import parse
 from edge_runtime.endpoint.dialects.responses import ResponsesBody
 from parts import tiny
 from parts.agents import QWEN, api_at, error_of, post
-from parts.endpoints import HI
+from parts.endpoints import HI, endpoint_on_a_thread
+from parts.endpoints import post as post_chat
 from parts.running import run, succeeded
 
 
@@ -299,6 +300,16 @@ def test_a_refusal_has_openais_param_and_code(real, route, body, param, code):
     error = error_of(real.url, route, **least[route] | body)
     assert (error["param"], error["code"]) == (param, code)
     assert param or error["message"].startswith("This model's maximum context length is 2048 tokens")
+
+
+def test_an_answer_that_breaks_its_schema_is_a_502_and_the_log_does_not_quote_it(scripted, caplog):
+    scripted.script = '{"private":[1,1]}'
+    schema = {"type": "object", "properties": {"private": {"type": "array", "uniqueItems": True}}}
+    form = {"type": "json_schema", "json_schema": {"schema": schema}}
+    with endpoint_on_a_thread("", scripted.cloud) as url:
+        status, body = post_chat(url, response_format=form, max_tokens=40, ignore_eos=False)
+    assert (status, body["error"]["code"]) == (502, "schema_violation") and "private" in body["error"]["message"]
+    assert caplog.records[-1].fields["code"] == "schema_violation" and "private" not in str(caplog.records[-1].fields)
 
 
 def test_generate_reads_a_schema_however_it_was_saved(real, tmp_path):

@@ -201,7 +201,7 @@ def test_a_body_that_is_nested_too_deeply_is_refused_by_the_limit(url, field, de
     tool = {"type": "function", "function": {"name": "f", "parameters": "HERE"}}
     data = json.dumps({"messages": HI, field: [tool] if field == "tools" else "HERE"})
     reply = fetch(f"{url}/chat/completions", data.replace('"HERE"', '{"a":' * depth + "1" + "}" * depth).encode())
-    assert reply.status == 400 and "100" in json.loads(reply.text)["error"]["message"]
+    assert reply.status == 400 and "the limit is 100" in json.loads(reply.text)["error"]["message"]
 
 
 def test_only_what_a_request_gave_is_passed_on_as_an_option():

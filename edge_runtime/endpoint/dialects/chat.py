@@ -9,6 +9,7 @@ from edge_runtime.endpoint.bodies import MAX_MESSAGES, Generation, JsonObject, w
 from edge_runtime.endpoint.dialects import openai
 from edge_runtime.endpoint.errors import FieldError
 from edge_runtime.endpoint.replies import ChoiceState
+from edge_runtime.keywords import MAX_TOOLS
 from edge_runtime.results import Logprob, Piece
 from sqs_core.wire.messages import MAX_LOGPROBS
 
@@ -33,7 +34,7 @@ class _ChatCall(BaseModel, strict=True):
     function: _CalledFunction
 
 
-class _ChatMessage(BaseModel, strict=True):
+class _SentMessage(BaseModel, strict=True):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: openai.TextParts = []
     refusal: str | None = Field(None, exclude=True)
@@ -56,10 +57,10 @@ class _ChatMessage(BaseModel, strict=True):
 @with_options("parallel_tool_calls", "split_reasoning", "reasoning_effort")
 @with_options("add_generation_prompt", "continue_final_message")
 class ChatBody(openai.ChoicesBody):
-    messages: list[_ChatMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    messages: list[_SentMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
-    tools: Annotated[list[_ChatTool], Field(max_length=openai.MAX_TOOLS, fail_fast=True)] | None = None
+    tools: Annotated[list[_ChatTool], Field(max_length=MAX_TOOLS, fail_fast=True)] | None = None
     tool_choice: Literal["auto", "none", "required"] | _ChatTool | None = None
     verbosity: openai.Verbosity | None = None
 

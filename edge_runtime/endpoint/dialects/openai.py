@@ -15,7 +15,6 @@ from edge_runtime.results import Logprob, Piece, ToolCall
 from edge_runtime.schemes import SCHEMES
 
 MAX_PROMPTS = 32
-MAX_TOOLS = 128
 MAX_PARTS = 4096  # Of one message. pydantic holds the GIL for all of a list.
 
 

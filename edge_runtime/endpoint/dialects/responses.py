@@ -13,6 +13,7 @@ from edge_runtime.endpoint.dialects import openai
 from edge_runtime.endpoint.dialects.openai import joined
 from edge_runtime.endpoint.errors import ErrorReply, FieldError
 from edge_runtime.endpoint.replies import ChoiceState, Reply, stats_fields
+from edge_runtime.keywords import MAX_TOOLS
 from edge_runtime.results import Piece, ToolCall
 from sqs_core.wire.messages import MAX_LOGPROBS
 
@@ -107,7 +108,7 @@ class ResponsesBody(openai.OpenAiBody):
     input: Annotated[list[_InputItem], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True), _AS_ITEMS]
     instructions: str | None = None
     max_output_tokens: int | None = None
-    tools: list[_FlatTool] = Field([], max_length=openai.MAX_TOOLS, fail_fast=True)
+    tools: list[_FlatTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
     tool_choice: Literal["auto", "none", "required"] | _FlatToolChoice = "auto"
     text: _TextSettings = _TextSettings()
     reasoning: _ReasoningSettings = _ReasoningSettings()
