@@ -7,6 +7,8 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from cloud_verifier.backends import BackendOptions
+from cloud_verifier.backends.choice import BACKENDS, load
 from cloud_verifier.serving.limits import Limits
 from sqs_core.errors import InputError
 from sqs_core.plumbing.terminal import Command
@@ -28,14 +30,14 @@ def _option(*names: str, **settings: Any) -> Callable[[F], F]:
 @_option("--port", type=click.IntRange(0, 65535), default=8765, metavar="N", help="0 takes a free one.")
 @_option(
     "--backend",
-    type=click.Choice(["auto", "onnx", "torch", "vllm"]),
+    type=click.Choice(["auto", *BACKENDS]),
     default="auto",
     help="auto is torch on a GPU, and onnx on a CPU where a tuned graph exists.",
 )
 @_option(
     "--precision",
     type=click.Choice(["int8", "int4", "fp16", "bf16", "fp32"]),
-    help="[default: int8 for onnx; for torch, bf16 on a GPU and fp32 on a CPU; for vllm, the model's]",
+    help="A smaller one is faster, and only approximates the model. [default: one that holds the model's own values]",
 )
 @_option("--device", metavar="D", help="cpu, cuda (every GPU present) or cuda:N.")
 @_option("--threads", **_COUNT, help="[default: one for each core]")
@@ -112,8 +114,6 @@ def main(
     from dataclasses import fields
     from functools import partial
 
-    from cloud_verifier.backends import BackendOptions
-    from cloud_verifier.backends.choice import load
     from cloud_verifier.serving.server import Verifier
     from cloud_verifier.serving.service import serve, tls_context
     from sqs_core.plumbing.web.access import check_exposure
@@ -131,6 +131,7 @@ def main(
     settings["hint_memory_bytes"] = hint_memory_mb << 20
     limits = Limits(**{name: value for name, value in settings.items() if value is not None})
     start_logging("cloud_verifier", log_json)
+    logging.getLogger("sqs_core.checkpoint").setLevel(logging.INFO)  # It names the commit that is served.
     if len(listed) > 1 and click.get_current_context().get_parameter_source("keys") is ParameterSource.ENVIRONMENT:
         logging.getLogger(__name__).warning("SQS_API_KEY has %d words, and each is a key by itself", len(listed))
     asyncio.run(serve(Verifier(limits, allowed, no_auth), target.model, partial(load, target), host, port, tls))

@@ -15,10 +15,11 @@ from export.tuned import Progress, TunedExport, check_family
 from sqs_core.checkpoint import Checkpoint
 from sqs_core.checkpoint.config import context_length
 from sqs_core.checkpoint.converted import converted
-from sqs_core.checkpoint.weights import Array
+from sqs_core.checkpoint.weights import Array, count_parameters
 from sqs_core.errors import InputError, ModelError, UnsupportedError
 from sqs_core.model.bundle import MANIFEST, Bundle, Manifest, Reference
 from sqs_core.model.decoder import Decoder
+from sqs_core.model.memory import BYTES_PER_WEIGHT, check_fits
 
 _SAMPLE_TOKENS = 192
 _REFERENCE_ROWS = 16
@@ -58,7 +59,11 @@ class _Export:
 
     def tuned(self, precision: str) -> Bundle:
         check_family(self._fields)
-        tuned = TunedExport(self._fields, self._checkpoint.weights())
+        name, width = self._checkpoint.model, BYTES_PER_WEIGHT[precision]
+        check_fits(name, self._checkpoint.min_parameters() * width, precision)  # Before the download.
+        weights = self._checkpoint.weights()
+        check_fits(name, count_parameters(weights) * width, precision)  # The export ends by running the bundle.
+        tuned = TunedExport(self._fields, weights)
         model = tuned.model
         self._read_tokenizer(model.context, model.vocabulary_size)
         with staged(self._destination) as stage:
@@ -96,7 +101,7 @@ class _Export:
         origin = self._checkpoint.name, self._checkpoint.revision(), str(self._fields.get("model_type"))
         reference = Reference(self._encode(CHECK), [], [])
         manifest = Manifest(*origin, precision, self._context, *cache, self._vocabulary, files, reference)
-        return replace(manifest, layout=layout, sampling=self._checkpoint.sampling())
+        return replace(manifest, layout=layout, sampling=self._checkpoint.sampling(), commits=self._checkpoint.commits)
 
     def _finish(self, stage: Path, manifest: Manifest, expected: Array | None) -> None:
         """Run the bundle as a user will, and record the reference logits and the bundle's distance from them."""

@@ -14,7 +14,7 @@ from sqs_core.plumbing.terminal import Command, note, printable
 @click.option(
     "--precision",
     type=click.Choice(["int8", "int4", "fp16", "fp32"]),
-    help="int8, the default, is the fastest on a CPU. fp16 and int4 are for CUDA. fp32 matches transformers.",
+    help="int8, the default, suits a draft on a CPU. fp16 and int4 are for CUDA. fp32 makes an exact target.",
 )
 @click.option(
     "--exporter",

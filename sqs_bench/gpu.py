@@ -32,7 +32,9 @@ def main(tiny: bool, context: int) -> None:
     sizes = dict(zip(_NAMES.split(), _TINY if tiny else _8B, strict=True))
     config = AutoConfig.for_model("llama", max_position_embeddings=2 * context + _NEW_TOKENS, **sizes)
     with device:
-        model = AutoModelForCausalLM.from_config(config, dtype=loading.DTYPES[loading.choose_precision(None, device)])
+        model = AutoModelForCausalLM.from_config(
+            config, dtype=torch.bfloat16 if device.type == "cuda" else torch.float32
+        )
     step = _generate_step(model.eval(), context)
     seconds = {"transformers' generate": step, **_passes(model, context)}
     table = [{"pass": name, "ms": f"{1000 * s:.2f}", "× generate": f"{s / step:.2f}"} for name, s in seconds.items()]

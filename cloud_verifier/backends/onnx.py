@@ -1,22 +1,35 @@
 """The tuned graph in ONNX Runtime: the fastest backend on a CPU."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from cloud_verifier.backends import Backend, Rows, identity
-from cloud_verifier.backends.memory import free_memory
+from cloud_verifier.backends import Backend, BackendOptions, Rows, identity
 from cloud_verifier.backends.samplers.reference import LogitDraws
-from sqs_core.model.bundle import Bundle
+from sqs_core.errors import InputError
+from sqs_core.model.bundle import Bundle, is_bundle
 from sqs_core.model.cache import Cache
 from sqs_core.model.decoder import Decoder, Feed
-from sqs_core.model.providers import choose, runtime
+from sqs_core.model.memory import check_fits, free_memory
+from sqs_core.model.providers import HALF_PRECISIONS, choose, runtime
+from sqs_core.model.store import obtain
 from sqs_core.wire.info import Info
 from sqs_core.wire.messages import MAX_ROUND
 
 _SLOTS = 8
 _CUDA_CACHE_BYTES = 2**31  # ONNX Runtime does not say what a GPU has free.
+
+
+def load(options: BackendOptions) -> "OnnxBackend":
+    """A bundle is served as it is. fp32 holds the values of any other model."""
+    precision = options.precision or (None if is_bundle(Path(options.model).expanduser()) else "fp32")
+    if precision == "bf16":
+        raise InputError("the onnx backend has no bf16: use --backend torch")
+    if (options.device or "").lower().startswith("cuda") and precision not in (None, *HALF_PRECISIONS):
+        raise InputError(f"the onnx backend has no {precision} on CUDA: pass --precision fp16, or use --backend torch")
+    return OnnxBackend(obtain(options.model, precision, traced=options.backend == "onnx"), **options.placement)
 
 
 class OnnxBackend(Backend):
@@ -31,6 +44,8 @@ class OnnxBackend(Backend):
     ) -> None:
         manifest = bundle.manifest
         provider = choose(device or "auto", manifest).short_name
+        if provider == "cpu":
+            check_fits(manifest.source, bundle.size, manifest.precision)
         slots = max_batch or (_SLOTS if provider == "cpu" else 1)
         self._decoder = Decoder(
             bundle, provider=device or "auto", threads=threads, context=context, trees=True, slots=slots

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 from export.tensors import Tensors
 from export.transformer import Linear, Norm
-from sqs_core.checkpoint.weights import Array
+from sqs_core.checkpoint.weights import OUTPUT, Array
+from sqs_core.errors import ModelError
 
 
 def linear(tensors: Tensors, name: str, bias: bool = True) -> Linear:
@@ -17,4 +18,6 @@ def layer_norm(tensors: Tensors, name: str) -> Norm:
 
 def output_layer(tensors: Tensors, embedding: str, tied: bool) -> Callable[[], Array]:
     """A stored output layer wins over a config that calls it tied, as in transformers."""
-    return lambda: tensors.read(embedding if tied and "lm_head.weight" not in tensors else "lm_head.weight")
+    if not tied and OUTPUT not in tensors:
+        raise ModelError(f"the checkpoint has no tensor {OUTPUT}, and no tied embedding: save the model with its head")
+    return lambda: tensors.read(OUTPUT if OUTPUT in tensors else embedding)

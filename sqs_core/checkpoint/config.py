@@ -19,10 +19,11 @@ _TIED_BY_DEFAULT = ("gpt2", "gpt_neo", "gemma", "gemma2", "gemma3", "gemma3_text
 
 
 def check_causal(model: str, config: Mapping[str, Any]) -> None:
+    """A model saved with no head, such as a LlamaModel, passes: its output layer may be its embedding."""
     listed = config.get("architectures") or []
     names = [str(name) for name in (listed if isinstance(listed, list) else [listed])]
-    causal = any(re.search("CausalLM|LMHead|ConditionalGeneration|^(GPT2|GPTNeo)Model$", name) for name in names)
-    if config.get("is_encoder_decoder") or (names and not causal):
+    causal = any(re.search("CausalLM|LMHead|ConditionalGeneration|^(?!.*(?i:bert)).*Model$", name) for name in names)
+    if config.get("is_encoder_decoder") or config.get("use_bidirectional_attention") is True or (names and not causal):
         kind = names[0] if names else config.get("model_type")
         raise ModelError(f"{model} is a {kind}, not a causal language model: choose one for text generation")
 

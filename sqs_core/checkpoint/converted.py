@@ -7,14 +7,14 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-from filelock import FileLock
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from sqs_core.checkpoint import Checkpoint
 from sqs_core.checkpoint.files import stamp
 from sqs_core.errors import ModelError
-from sqs_core.model.store import EXPORT_VERSION, cache_folder, cache_name
+from sqs_core.model.copies import Copies, receipt_path
+from sqs_core.model.store import EXPORT_VERSION, cache_folder
 from sqs_core.plumbing.terminal import note
 
 _DTYPES = {"fp32": np.dtype(np.float32), "fp16": np.dtype(np.float16), "bf16": np.dtype(ml_dtypes.bfloat16)}
@@ -23,29 +23,29 @@ _SHARD_BYTES = 1 << 30  # A shard is held in memory until it is written.
 
 def converted(checkpoint: Checkpoint, precision: str) -> Path:
     """Return a folder in the cache with its config and weights, which are written once."""
-    folder = cache_folder() / "checkpoints" / f"{cache_name(checkpoint.name)}-{checkpoint.stamp()}-{precision}"
-    receipt = folder.with_name(f".{folder.name}.receipt")
-    stage = folder.with_name(f".{folder.name}.partial")
+    source = checkpoint.source
+    copies = Copies(cache_folder() / "checkpoints", checkpoint.model, None if source.snapshot else source)
+    origin = [EXPORT_VERSION, checkpoint.stamp(), precision]  # A copy is large, so one in any precision supersedes it.
 
-    def state() -> dict[str, object]:
-        return {"export": EXPORT_VERSION, "files": stamp(folder)}
+    def receipt(folder: Path) -> bytes:
+        return json.dumps({"origin": origin, "files": folder.is_dir() and stamp(folder)}).encode()
 
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder.with_name(f".{folder.name}.lock")):
-        if folder.is_dir() and receipt.is_file() and receipt.read_bytes() == json.dumps(state()).encode():
-            return folder
-        note(f"Converting {checkpoint.model} to {precision}, once, in {folder}")
-        for old in (folder, stage):
-            shutil.rmtree(old, ignore_errors=True)
-        stage.mkdir()
-        try:
-            _write(checkpoint, stage, _DTYPES[precision])
-            stage.rename(folder)
-        except (OSError, SafetensorError) as error:
-            raise ModelError(f"cannot write {folder} ({error}): free some space, or set SQS_CACHE") from None
-        finally:
-            shutil.rmtree(stage, ignore_errors=True)
-        receipt.write_text(json.dumps(state()), encoding="utf-8")
+    with copies.lock():
+        folder = copies.newest(precision)
+        if not folder or receipt_path(folder).read_bytes() != receipt(folder):
+            folder = copies.next_folder(precision)
+            note(f"Converting {checkpoint.model} to {precision}, once, in {folder}")
+            shutil.rmtree(folder, ignore_errors=True)  # A killed conversion leaves a folder with no receipt.
+            try:
+                folder.mkdir()
+                _write(checkpoint, folder, _DTYPES[precision])
+                receipt_path(folder).write_bytes(receipt(folder))
+            except (OSError, SafetensorError) as error:
+                raise ModelError(f"cannot write {folder} ({error}): free some space, or set SQS_CACHE") from None
+            finally:
+                if not receipt_path(folder).is_file():
+                    shutil.rmtree(folder, ignore_errors=True)
+        copies.use(folder)
     return folder
 
 

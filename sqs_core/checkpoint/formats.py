@@ -4,7 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
-from sqs_core.checkpoint import config, files, hub
+from sqs_core.checkpoint import config, files
 from sqs_core.checkpoint.lora import Adapter
 from sqs_core.checkpoint.source import Location, find
 from sqs_core.checkpoint.template import read_response_template, read_templates
@@ -27,6 +27,8 @@ class Format(Protocol):
 
 def open_format(source: Location) -> Format:
     if source.is_gguf:
+        from sqs_core.checkpoint.gguf import Gguf  # The `gguf` package is slow to import.
+
         return Gguf(source)
     return Merged(source) if source.is_adapter else Plain(source)
 
@@ -46,9 +48,10 @@ class Plain:
 
     def with_weights(self) -> Path:
         (source,) = self.sources
-        if source.is_local:
-            return source.path
-        return hub.download_weights(source.model, source.path, self.config, source.branch)
+        if snapshot := source.snapshot:  # Of several forms, only the one that transformers would load.
+            snapshot.download([name for name in files.WEIGHTS if name in snapshot.names][:1])
+            snapshot.download(files.weight_files(source.path, self.config) or files.WEIGHTS[:1])
+        return source.path
 
     def weights(self) -> Weights:
         return read_folder(self.with_weights(), self.config)
@@ -72,7 +75,7 @@ class Merged:
             raise ModelError(f"the base of {source.model} is missing ({error}): {source.mend_base}") from None
         if base.is_adapter and not base.has_config:
             raise ModelError(f"the base of {source.model} is an adapter itself: {source.mend_base}")
-        self._base: Format = Gguf(base) if base.is_gguf else Plain(base)
+        self._base: Format = open_format(base) if base.is_gguf else Plain(base)
         if method := config.quantisation(self._base.config):
             raise ModelError(f"the base {name} is quantised ({method}): {source.mend_base} in full precision")
         self.sources = [source, base]
@@ -96,34 +99,6 @@ class Merged:
         return replace(text, ends=text.ends + ends, templates=text.templates or read_templates(base.path))
 
 
-class Gguf:
-    """A file of llama.cpp's. Its modules are imported late, as the `gguf` package takes a while."""
-
-    def __init__(self, source: Location) -> None:
-        from sqs_core.checkpoint.gguf.config import read_config
-        from sqs_core.checkpoint.gguf.file import GgufFile
-
-        self.sources = [source]
-        self._file = GgufFile(source.path)
-        with self._file.checked():
-            self.config = read_config(self._file)
-
-    def weights(self) -> Weights:
-        from sqs_core.checkpoint.gguf.tensors import read_weights
-
-        with self._file.checked():
-            return read_weights(self._file, self.config)
-
-    def sampling(self) -> dict[str, float]:
-        return config.sampling_settings(self._file.generation_config(), self._file.path)
-
-    def text(self, width: int, trust_remote_code: bool) -> TextSetup:
-        from sqs_core.checkpoint.gguf.tokenizer import read_text
-
-        with self._file.checked():
-            return read_text(self._file)
-
-
 def _read_sampling(source: Location) -> dict[str, float]:
     path = source.path / config.GENERATION_CONFIG
     return config.sampling_settings(files.read_json(path), path)
@@ -134,7 +109,7 @@ def _read_text(source: Location, fields: dict[str, Any], width: int, trust_remot
     settings = TokenizerConfig(folder, fields)
     named = {name: token.content for name, token in settings.named.items()}
     if (tokenizer := read_tokenizer(folder, settings)) is None:
-        place, commit = (str(folder), None) if source.is_local else (source.model, source.revision())
+        place, commit = (source.model, source.snapshot.commit) if source.snapshot else (str(folder), None)
         tokenizer, named = convert_tokenizer(place, commit, trust_remote_code)
     tokenizer.no_truncation()
     tokenizer.no_padding()

@@ -16,12 +16,13 @@ from sqs_core.errors import ModelError
 
 _USE_PEFT = "merge it with peft's `merge_and_unload`, and save that model"
 # With any of these, the model is not its base plus a product for each layer.
-_UNMERGEABLE = (
-    *("alora_invocation_tokens", "arrow_config", "kasa_config", "layer_replication", "target_parameters"),
-    *("trainable_token_indices", "use_bdlora", "use_qalora"),
+_UNMERGEABLE = re.compile(
+    r"alora_invocation_tokens|layer_replication|target_parameters|trainable_token_indices|use_\w+|\w+_config"
 )
-# These ways to start a training run also change the base.
-_CHANGES_BASE = re.compile("pissa|olora|corda|loftq|lora_ga", re.IGNORECASE)
+# Except these, which are merged here, or shape only the training.
+_MERGEABLE = re.compile(r"use_(rslora|dora)|(astra|corda|eva|loftq|lora_ga|megatron|monteclora|runtime|velora)_config")
+# The ways to start a training run that leave the base as it is. Others, such as PiSSA, subtract from it.
+_KEEPS_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 _PART = re.compile(r"(.+)\.lora_(A|B|embedding_A|embedding_B|magnitude_vector)(?:\.weight|(\.bias))?")
 # GPT-2 stores these as [inputs, outputs]. peft goes by the layer, whatever fan_in_fan_out says.
 _TRANSPOSED = re.compile(r"\.(c_attn|c_proj|c_fc)$")
@@ -35,8 +36,8 @@ class Adapter:
             raise ModelError(f"{folder} is an adapter of type {kind}, and only LoRA is merged: {_USE_PEFT}")
         if (task := fields.get("task_type")) not in (None, "CAUSAL_LM"):
             raise ModelError(f"{folder} is an adapter for {task}: choose one for text generation (CAUSAL_LM)")
-        refused = [name for name in _UNMERGEABLE if fields.get(name)]
-        if _CHANGES_BASE.match(str(fields.get("init_lora_weights"))):
+        refused = [key for key in fields if fields[key] and _UNMERGEABLE.fullmatch(key) and not _MERGEABLE.match(key)]
+        if str(fields.get("init_lora_weights")).lower() not in _KEEPS_BASE:
             refused.append("init_lora_weights")
         if refused:
             raise ModelError(f"{refused[0]} = {str(fields[refused[0]])[:60]} in {self._path} is not read: {_USE_PEFT}")

@@ -11,6 +11,7 @@ from sqs_core.errors import ModelError
 
 # owner/repository/path.gguf, or owner/repository:QUANTISATION.
 _HUB_GGUF = re.compile(r"(\w[\w.-]*/[\w.-]+)(?:/(.+\.gguf)|:(\w+))", re.IGNORECASE)
+_SMALL_FILE = re.compile(r"[^/]+\.json|merges\.txt|.+\.jinja")
 _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 
 
@@ -18,8 +19,7 @@ _TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 class Location:
     model: str  # As the user gave it.
     path: Path  # A folder, or a GGUF file.
-    is_local: bool
-    branch: str | None = None  # On the hub.
+    snapshot: hub.Snapshot | None = None  # None on this machine.
 
     @property
     def is_gguf(self) -> bool:
@@ -42,7 +42,7 @@ class Location:
     @property
     def name(self) -> str:
         """A hub id as it is, and a folder or a file without the path that leads to it."""
-        if not self.is_local:
+        if self.snapshot:
             return self.model
         return files.gguf_stem(self.path.name) if self.is_gguf else self.path.resolve().name
 
@@ -56,17 +56,17 @@ class Location:
             return self.path.name
         return files.digest(self.files())
 
-    def base(self) -> tuple[str, str | None]:
+    def base(self) -> tuple[str, str]:
         """The name and the branch of an adapter's base. As in transformers, a model in the same folder comes first."""
-        if self.is_local and files.weight_files(self.path, {}) and self.has_config:
-            return str(self.path), None
+        if not self.snapshot and files.weight_files(self.path, {}) and self.has_config:
+            return str(self.path), "main"
         fields = files.read_json(self.path / ADAPTER_CONFIG)
         name = fields.get("base_model_name_or_path")
         if not name or not isinstance(name, str):
             raise ModelError(f"{self.model} is an adapter that names no base: {self.mend_base}")
-        if self.is_local and not _exists(name) and _exists(str(self.path / name)):
+        if not self.snapshot and not _exists(name) and _exists(str(self.path / name)):
             name = str(self.path / name)
-        return name, str(fields.get("revision") or "") or None
+        return name, str(fields.get("revision") or "main")
 
     @property
     def mend_base(self) -> str:
@@ -78,46 +78,47 @@ def find_local(model: str) -> Location | None:
     if not _exists(model):
         return None
     path = Path(model).expanduser()
+    source = Location(model, path)
     if not path.is_dir():
         if path.suffix in (".json", ".safetensors", ".bin", ".onnx"):
             raise ModelError(f"{model} is one file of a model: name its folder")
-        return Location(model, path, True)
-    source = Location(model, path, True)
+        return source
     if not source.is_adapter and not (source.has_config and files.weight_files(path, {})):
         names = _gguf_models(each.name for each in path.iterdir())
         if len(names) > 1:
             raise ModelError(f"{model} holds {len(names)} GGUF models: name one, such as {path / names[0]}")
         if names:
-            return Location(model, path / names[0], True)
+            return Location(model, path / names[0])
     return source
 
 
-def find(model: str, branch: str | None = None) -> Location:
+def find(model: str, branch: str = "main") -> Location:
     """From the hub, download a checkpoint's small files, but the whole of an adapter or a GGUF file."""
     if source := find_local(model):
         return source
     if found := _HUB_GGUF.fullmatch(model):
         repository, path, tag = found.groups()
         try:
-            names = _gguf_models(hub.list_files(repository, branch))
+            snapshot = hub.open_snapshot(repository, branch)
         except ModelError as error:
             raise ModelError(f"{model} is not a file here, and {error}") if path else error from None
+        names = _gguf_models(snapshot.names)
         if path:
             chosen = [name for name in names if files.gguf_stem(name) == files.gguf_stem(path)]
         else:
             chosen = [name for name in names if re.search(rf"(?i)(^|[-._/]){tag}$", files.gguf_stem(name))]
-        return _download_gguf(model, repository, branch, chosen, names)
+        return _download_gguf(model, snapshot, chosen)
     if model.lower().endswith(".gguf"):
         raise ModelError(f"there is no file {model}: check the path, or name one on the hub as OWNER/MODEL/FILE.gguf")
 
-    source = Location(model, hub.download(model, hub.SMALL_FILES, branch), False, branch)
-    if (source.path / ADAPTER_CONFIG).is_file():
-        hub.download_first(model, ADAPTER_WEIGHTS, branch)
-    elif not (source.has_config and source.has_tokenizer):  # A repository of GGUF files may have a config.json too.
-        listed = hub.list_files(model, branch)
-        if (names := _gguf_models(listed)) and not set(listed) & set(files.WEIGHTS):
-            return _download_gguf(model, model, branch, names, names)
-    return source
+    snapshot = hub.open_snapshot(model, branch)
+    # Offline, a checkpoint whose weights were never fetched must not pass for a repository of GGUF files.
+    signs = {ADAPTER_CONFIG, *files.WEIGHTS, *(["config.json"] if snapshot.failure else [])}
+    if (names := _gguf_models(snapshot.names)) and not signs.intersection(snapshot.names):
+        return _download_gguf(model, snapshot, names)
+    adapter = [name for name in ADAPTER_WEIGHTS if name in snapshot.names][:1]
+    snapshot.download([*filter(_SMALL_FILE.fullmatch, snapshot.names), *adapter])
+    return Location(model, snapshot.folder, snapshot)
 
 
 def stamp(source: Location) -> str:
@@ -139,11 +140,15 @@ def _gguf_models(names: Iterable[str]) -> list[str]:
     return sorted({files.gguf_parts(Path(name))[0].as_posix() for name in models})
 
 
-def _download_gguf(model: str, repository: str, branch: str | None, chosen: list[str], names: list[str]) -> Location:
-    if not names:
+def _download_gguf(model: str, snapshot: hub.Snapshot, chosen: list[str]) -> Location:
+    repository = snapshot.repository
+    if snapshot.failure and not chosen:
+        raise ModelError(snapshot.failure.replace(repository, model, 1))
+    if not (names := _gguf_models(snapshot.names)):
         raise ModelError(f"{repository} has no GGUF files: name it alone, as a checkpoint")
     if len(chosen) != 1:
         cause = f"{model} could be any of {len(chosen)} GGUF files" if chosen else f"there is no {model}"
         raise ModelError(f"{cause}: name one as {repository}/FILE, of {', '.join(chosen or names)}")
     parts = [part.as_posix() for part in files.gguf_parts(Path(chosen[0]))]
-    return Location(model, hub.download(repository, hub.exactly(parts), branch) / parts[0], False, branch)
+    snapshot.download(parts)
+    return Location(model, snapshot.folder / parts[0], snapshot)

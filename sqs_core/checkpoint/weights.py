@@ -1,5 +1,6 @@
 """A folder's weights, in safetensors or PyTorch's format, sharded or not."""
 
+import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 
 from sqs_core.checkpoint.config import is_tied
 from sqs_core.checkpoint.files import damaged, weight_files
-from sqs_core.checkpoint.pickled import StoredTensor, read_pickled
+from sqs_core.checkpoint.pickled import read_pickled
 from sqs_core.errors import ModelError
 
 Array = NDArray[np.float32]
@@ -30,6 +31,7 @@ class Weight:
 
     shape: tuple[int, ...]
     read: Callable[[], Array]
+    kind: str = "F32"  # The type that holds its values, by safetensors' name.
 
 
 Weights = dict[str, Weight]  # By transformers' names.
@@ -44,6 +46,10 @@ def read_folder(folder: Path, config: Mapping[str, Any]) -> Weights:
         is_gpt = config.get("model_type") in ("gpt2", "gpt_neo")
         weights["transformer.wte.weight" if is_gpt else "model.embed_tokens.weight"] = weights.pop(OUTPUT)
     return weights
+
+
+def count_parameters(weights: Weights) -> int:
+    return sum(math.prod(weight.shape) for weight in weights.values())
 
 
 def embedding_name(weights: Weights) -> str | None:
@@ -64,28 +70,27 @@ def read_file(path: Path) -> Weights:
     if not path.is_file():
         raise ModelError(f"{path} is missing: download it again")
     if path.suffix != ".safetensors":
-        return {key: Weight(each.shape, partial(_read_stored, key, each)) for key, each in read_pickled(path).items()}
+        return {key: _weight(key, each.shape, each.read, each.kind) for key, each in read_pickled(path).items()}
     with _open(path) as file:
-        shapes = {key: tuple(file.get_slice(key).get_shape()) for key in file.keys()}  # noqa: SIM118  Not a dict.
-    return {key: Weight(shape, partial(_read_safetensor, path, key)) for key, shape in shapes.items()}
+        slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118  Not a dict.
+        return {
+            key: _weight(key, tuple(each.get_shape()), partial(_read_safetensor, path, key), each.get_dtype())
+            for key, each in slices.items()
+        }
+
+
+def _weight(key: str, shape: tuple[int, ...], read: Callable[[], Array], kind: str) -> Weight:
+    def refuse() -> Array:
+        raise ModelError(f"tensor {key} is {kind}, and only bf16, fp16, fp32 and fp64 can be read")
+
+    return Weight(shape, read if kind in _FLOATS else refuse, kind)
 
 
 def _read_safetensor(path: Path, key: str) -> Array:
     # Opened afresh for each tensor, so that the pages of those already read leave this process.
     with _open(path) as file:
-        _check_float(key, file.get_slice(key).get_dtype())
         tensor: Array = file.get_tensor(key).astype(np.float32, copy=False)
     return tensor
-
-
-def _read_stored(key: str, tensor: StoredTensor) -> Array:
-    _check_float(key, tensor.kind)
-    return tensor.read()
-
-
-def _check_float(key: str, kind: str) -> None:
-    if kind not in _FLOATS:
-        raise ModelError(f"tensor {key} is {kind}, and only bf16, fp16, fp32 and fp64 can be read")
 
 
 def _open(path: Path) -> Any:

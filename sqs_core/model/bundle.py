@@ -52,6 +52,7 @@ class Manifest:
     distance: float | None = None  # Mean total variation from fp32 on the sample, where the export could measure it.
     layout: str = "tuned"  # Or "traced", for a graph from optimum.
     sampling: Mapping[str, int | float] = field(default_factory=dict)  # The checkpoint's, by the names of `Sampling`.
+    commits: Mapping[str, str] = field(default_factory=dict)  # Of all that came from the hub, by REPOSITORY@BRANCH.
 
     def to_json(self) -> str:
         fields = asdict(self)

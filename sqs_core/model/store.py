@@ -1,22 +1,23 @@
 """Turns what a user names, a bundle or a model, into a bundle. A model is exported once, into the user's cache."""
 
 import json
+import logging
 import os
-import re
-import shutil
 import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
 
-from filelock import FileLock
-
 from sqs_core import errors
+from sqs_core.checkpoint import hub
 from sqs_core.checkpoint.files import read_json
 from sqs_core.checkpoint.source import find_local, stamp
 from sqs_core.errors import ModelError
 from sqs_core.model.bundle import FORMAT, MANIFEST, Bundle, is_bundle, sha256
+from sqs_core.model.copies import Copies, hold, receipt_path
 from sqs_core.model.providers import precision_for
+
+_log = logging.getLogger(__name__)
 
 # Raise this when a checkpoint would export to another bundle than before. Cached bundles are then made again.
 EXPORT_VERSION = 3
@@ -32,8 +33,13 @@ def cache_folder() -> Path:
     return (Path(base) if base else Path.home() / ".cache") / "sqs-sd"
 
 
-def cache_name(name: str) -> str:
-    return re.sub(r"[^A-Za-z0-9._-]", "--", name)
+def cache_usage() -> tuple[Path, int]:
+    """The cache's folder, and the bytes in it."""
+    size = 0
+    for path in cache_folder().rglob("*"):
+        with suppress(OSError):  # An export may be moving it.
+            size += path.stat().st_size if path.is_file() else 0
+    return cache_folder(), size
 
 
 class NotExportedError(ModelError):
@@ -52,52 +58,68 @@ def obtain(
     """`precision` defaults to a bundle's own, or to what suits the provider. `traced` allows optimum's graphs.
 
     Without `export`, a model that would need one raises NotExportedError. A `quiet` export shows no progress.
+    A cached model from the hub is exported again if the hub has a new commit. Asking can take a few seconds.
     """
     folder = Path(model).expanduser()
     if is_bundle(folder):
-        bundle = Bundle(folder)
-        if precision not in (None, bundle.manifest.precision):
+        hold(folder)
+        given = Bundle(folder)
+        if precision not in (None, given.manifest.precision):
             raise ModelError(
-                f"{model} is a bundle in {bundle.manifest.precision}: drop --precision, "
-                f"or run `sqs-export {bundle.manifest.source} --precision {precision}`"
+                f"{model} is a bundle in {given.manifest.precision}: drop --precision, "
+                f"or run `sqs-export {given.manifest.source} --precision {precision}`"
             )
-        return bundle
+        return given
 
     if precision is None and precision_for(provider) != "int8":
         precision = precision_for(provider)
-    name = model
-    if source := find_local(model):
-        if not (source.has_config or source.is_adapter or source.is_gguf):
-            raise ModelError(
-                f"{model} has neither a bundle's {MANIFEST} nor a model's config.json, adapter_config.json or GGUF file"
-            )
-        name = f"{source.name}-{stamp(source)}"
-    cached = cache_folder() / f"bundles-{FORMAT}" / f"{cache_name(name)}-{precision or 'int8'}"
-    if found := _open_cached(cached, precision):
-        return found
-    if not export:
-        raise NotExportedError(f"{model} has not been exported")
-    cached.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(cached.with_name(f".{cached.name}.exporting")):
-        if found := _open_cached(cached, precision):  # Another process held the lock, and made it.
-            return found
-        if not is_bundle(cached):
-            shutil.rmtree(cached, ignore_errors=True)  # The export would not write over what is left of one.
-        _export(model, cached, precision, "auto" if traced else "tuned", quiet)
-        bundle = Bundle(cached)
-        _receipt_path(cached).write_text(json.dumps(_receipt(bundle)), encoding="utf-8")
-        bundle.trust("weights")
-        return bundle
+    source = find_local(model)
+    if source and not (source.has_config or source.is_adapter or source.is_gguf):
+        raise ModelError(
+            f"{model} has neither a bundle's {MANIFEST} nor a model's config.json, adapter_config.json or GGUF file"
+        )
+    copies = Copies(cache_folder() / f"bundles-{FORMAT}", model, source)
+    files = stamp(source) if source else ""
+    seen = copies.newest(precision or "int8")
+    bundle = _open_cached(seen, files, precision)
+    if not bundle or hub.has_new_commit(bundle.manifest.commits):
+        if not export:
+            raise NotExportedError(f"{model} has not been exported")
+        with copies.lock():
+            newest = copies.newest(precision or "int8")
+            if newest != seen and (made := _open_cached(newest, files, precision)):  # By the lock's last holder.
+                bundle = made
+            else:
+                try:
+                    bundle = _add_copy(model, copies.next_folder(precision or "int8"), files, precision, traced, quiet)
+                except ModelError as error:
+                    if not bundle:
+                        raise
+                    _log.warning("warning: %r stays at %s, as %r", model, bundle.manifest.commits, str(error))
+    copies.use(bundle.folder)
+    hub.log_commits(bundle.manifest.commits)
+    return bundle
 
 
-def _open_cached(folder: Path, precision: str | None) -> Bundle | None:
-    """Return None if the bundle is missing, damaged, or from another version of the export."""
+def _add_copy(model: str, folder: Path, files: str, precision: str | None, traced: bool, quiet: bool) -> Bundle:
+    _export(model, folder, precision, "auto" if traced else "tuned", quiet)
+    bundle = Bundle(folder)
+    receipt_path(folder).write_text(json.dumps(_receipt(bundle, files)), encoding="utf-8")
+    bundle.trust("weights")
+    return bundle
+
+
+def _open_cached(folder: Path | None, files: str, precision: str | None) -> Bundle | None:
+    """Return None if the bundle is missing or damaged, or was made from other files or by another export."""
+    if not folder:
+        return None
     try:
         bundle = Bundle(folder)
-        recorded = read_json(_receipt_path(folder))
-        current = _receipt(bundle)
+        recorded = read_json(receipt_path(folder))
+        current = _receipt(bundle, files)
+        is_same = all(recorded.get(key) == current[key] for key in ("origin", "manifest"))
         # With no precision named, a model that only optimum can export is cached under int8's name, in fp32.
-        if recorded.get("export") != current["export"] or precision not in (None, bundle.manifest.precision):
+        if not is_same or precision not in (None, bundle.manifest.precision):
             return None
         bundle.checked("graph")
         bundle.checked("tokenizer")
@@ -106,23 +128,20 @@ def _open_cached(folder: Path, precision: str | None) -> Bundle | None:
         else:  # A copy of the cache has other modification times, and may still be intact.
             bundle.checked("weights")
             with suppress(OSError):  # It may be read-only, too.
-                _receipt_path(folder).write_text(json.dumps(current), encoding="utf-8")
+                receipt_path(folder).write_text(json.dumps(current), encoding="utf-8")
     except (ModelError, FileNotFoundError):
         return None
     return bundle
 
 
-def _receipt(bundle: Bundle) -> dict[str, object]:
-    """What made a bundle, and the state of its weights' file, which any write to that file changes."""
+def _receipt(bundle: Bundle, files: str) -> dict[str, object]:
+    """`files` is the stamp of a model on this machine. Any write to the weights' file changes its times."""
     status = (bundle.folder / bundle.manifest.files["weights"].name).stat()
     return {
-        "export": [EXPORT_VERSION, sha256(bundle.folder / MANIFEST)],
+        "origin": [EXPORT_VERSION, files, bundle.manifest.commits],
+        "manifest": sha256(bundle.folder / MANIFEST),
         "weights": [status.st_ino, status.st_mtime_ns, status.st_ctime_ns],
     }
-
-
-def _receipt_path(folder: Path) -> Path:
-    return folder.with_name(f".{folder.name}.receipt")
 
 
 def _export(model: str, destination: Path, precision: str | None, exporter: str, quiet: bool) -> None:

@@ -57,7 +57,6 @@ class Vocabulary:
     start_tokens: tuple[int, ...] = ()  # What the tokenizer puts before a raw prompt.
     end_tokens: tuple[int, ...] = ()
     chat_template: str | None = None
-    # A bundle or a verifier of version 1 has neither of these.
     tool_template: str | None = None  # The chat template named tool_use.
     response_template: str | None = None  # JSON: how transformers parses an answer.
 

@@ -10,6 +10,7 @@ from cloud_verifier.backends.torch import TorchBackend, loading
 from edge_runtime import Client, InputError, ModelError
 from parts import tiny
 from parts.running import run, serving, succeeded
+from sqs_core.checkpoint import Checkpoint
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
@@ -30,21 +31,12 @@ def test_running_out_of_memory_is_a_memory_error(pair):
         backend.run([Rows(backend.open(), [1], 0, [1], chain(1), [0])])
 
 
-def test_a_model_too_large_for_the_gpu_is_refused_with_both_sizes(pair, tmp_path, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda gpu: (4 * 10**9, 5 * 10**9))
-    transformers.LlamaConfig().save_pretrained(tmp_path)  # A 7B, whose weights have not been fetched.
-    for device, free in (("cuda", 8), ("cuda:1", 4)):
-        with pytest.raises(ModelError, match=f"too large for the GPU: its weights take 13.5 GB.* {free} GB are free"):
-            TorchBackend(str(tmp_path), device=device, precision="bf16")
-
-
 def test_a_model_that_spills_to_the_cpu_is_refused(pair, monkeypatch):
     loaded = tiny.reference(pair.source), {"missing_keys": []}
-    monkeypatch.setattr(loading, "_free_gpu_memory", lambda device: 10**9)
+    monkeypatch.setattr(loading, "_free_memory", lambda device: 10**9)
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", lambda *_, **__: loaded)
     with pytest.raises(ModelError, match="too large for the GPU"):
-        TorchBackend(str(pair.source), device="cpu")
+        loading.load_model(Checkpoint(str(pair.source)), "fp32", torch.device("cuda"), False)
 
 
 def test_a_cache_that_cannot_be_had_names_the_flag(pair):
@@ -58,7 +50,7 @@ def test_a_quantised_checkpoint_names_its_method(pair, tmp_path, nested, monkeyp
     source, settings = tiny.checkpoint(tmp_path / "m"), {"quantization_config": {"quant_method": "awq", "bits": 4}}
     model = tiny.reference(source)
     tiny.edit_config(source, **({"text_config": settings} if nested else settings))
-    monkeypatch.setattr(loading, "load_model", lambda *_: model)
+    monkeypatch.setattr(loading, "load_model", lambda *_: (model, "fp32"))
     assert TorchBackend(str(source), device="cpu").info.precision == "awq weights, fp32"
 
 

@@ -1,31 +1,25 @@
 """The vllm backend, with a stand-in for vLLM in its engine's process. tests/whole has the real one."""
 
-import json
 import shutil
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
 import torch
 
 from cloud_verifier.backends import Rows, chain
-from cloud_verifier.backends.onnx import OnnxBackend
 from cloud_verifier.backends.samplers.batched import BatchedSampler
-from cloud_verifier.backends.vllm import VllmBackend, engine
+from cloud_verifier.backends.vllm import VllmBackend, facts
 from cloud_verifier.backends.vllm.messages import PassDecoder, PassEncoder, VerifierCache, decode_reply
 from cloud_verifier.backends.vllm.sampling import PassSampler
-from cloud_verifier.engine.request import read_open
-from edge_runtime import Client, InputError, ModelError, ProtocolError
-from edge_runtime.options import Options
+from edge_runtime import Client, ModelError
 from parts import tiny
 from parts.rollbacks import check_a_large_pass, check_random_passes, one_row
-from parts.running import PATIENCE, ROOT, fetch, holding, refused, run, serving, succeeded, until
+from parts.running import PATIENCE, ROOT, fetch, holding, refused, run, serving, until
 from sqs_core.method.sampling import Sampling
-from sqs_core.wire.codec import Codec
 
 STAND_IN = sys.executable, str(ROOT / "tests/parts/vllm_standin.py")
 PROMPT = tiny.some_tokens(9)
@@ -118,10 +112,9 @@ def test_seeded_text_is_another_backends_with_no_top_k_and_with_penalties(backen
     schemes = "cloud", "coupled", "auto", "qs", "k-sqs", "c-sqs"
     cases = [{"scheme": scheme, **SEEDED, **extra} for scheme in schemes for extra in ({}, PENALTIES)]
     with serving(backend) as url, Client(pair.draft, url, threads=1) as ours, ThreadPoolExecutor(4) as pool:
-        assert json.loads(fetch(f"{url}/v1/info").text)["max_top_k"] == 0
         results = list(pool.map(lambda case: ours.generate(PROMPT, **case), cases))
     assert [each.token_ids for each in results] == [client.generate(PROMPT, **case).token_ids for case in cases]
-    assert sum(each.stats.accepted for each in results) and not any(each.stats.imposed_top_k for each in results)
+    assert sum(each.stats.accepted for each in results)
 
 
 def test_every_stage_of_every_rank_has_a_pass_in_flight_at_once(backend, pair, gate):
@@ -187,42 +180,18 @@ def test_a_restart_loses_the_caches_and_must_bring_back_the_same_model(pair, tmp
         assert [fetch(f"{url}/{route}").status for route in ("health", "v1/generate")] == [503, 503]
 
 
-@pytest.fixture(scope="module")
-def limited(pair):
-    """A verifier that announces a `max_top_k`, as those of release 1.0 do on vLLM."""
-    backend = OnnxBackend(pair.target, threads=1)
-    backend.info = replace(backend.info, max_top_k=3)
-    with serving(backend) as url, Client(pair.draft, url, threads=1) as client:
-        yield backend.info, url, client
-
-
-def test_a_request_with_no_top_k_gets_the_announced_one_and_is_told(limited, client):
-    _, url, ours = limited
-    result = ours.generate(PROMPT, scheme="coupled", **SEEDED)
-    assert result.stats.imposed_top_k == 3
-    assert result.token_ids == client.generate(PROMPT, scheme="coupled", top_k=3, **SEEDED).token_ids
-    assert not ours.generate(PROMPT, top_k=2, **SEEDED).stats.imposed_top_k
-    done = run("sqs-edge", "generate", "the", "--raw", "--scheme=cloud", "--max-tokens=2", "--cloud", url)
-    assert succeeded(done) and "top-k 3" in done.err
-
-
-@pytest.mark.parametrize("setting", [{"top_k": 4}, {"repetition_penalty": 1.1}, {"logit_bias": {5: 1.0}}])
-def test_both_ends_refuse_what_an_announced_top_k_cannot_honour(limited, setting):
-    info, _, client = limited
-    with pytest.raises(InputError, match="only the top 3"):
-        client.generate(PROMPT, **setting)
-    unaware = replace(info, max_top_k=0)
-    for options in ({"top_k": 2} | setting, {}):
-        frame = Codec(info.vocabulary.size).encode(Options.given(options).opening(unaware, [1]))
-        with pytest.raises(ProtocolError, match="only the top 3"):
-            read_open(frame, info)
+def test_it_has_the_checkpoints_own_precision_and_sampling_settings(pair, tmp_path):
+    source = shutil.copytree(pair.source, tmp_path / "target")
+    (source / "generation_config.json").write_text('{"top_k": 20}')
+    with standing_in(pair, source=source) as backend:
+        assert "--dtype=float32" in backend.engine.process.args and backend.info.sampling == {"top_k": 20}
 
 
 @pytest.mark.parametrize("release", ["0.31.2", "0.320.0", "1.0.0"])
 def test_another_release_of_vllm_is_refused(monkeypatch, release):
-    monkeypatch.setattr(engine, "version", lambda _: release)
+    monkeypatch.setattr(facts, "version", lambda _: release)
     with pytest.raises(ModelError, match=f"not {release}: run `pip install"):
-        engine.check_version()
+        facts.check_version()
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from edge_runtime.cli.screen import Screen
 from edge_runtime.draft import choice
 from parts import tiny
 from parts.running import PATIENCE, port_of, serving, until
+from sqs_core.checkpoint import hub
 from sqs_core.drafting import candidates
 from sqs_core.drafting.candidates import Candidate, Family, NoGainError
 from sqs_core.model import store
@@ -110,7 +111,7 @@ def table(pair, monkeypatch, tmp_path):
     holds(state.draft)
     monkeypatch.setenv("SQS_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(store, "_export", export)
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", unreachable)
+    monkeypatch.setattr(huggingface_hub, "model_info", unreachable)
     monkeypatch.setattr(choice, "_MAX_ROUND_TRIP_PASSES", 1e9)  # The tests' machine may be busy.
     yield state
     state.gate.set()
@@ -203,7 +204,8 @@ def test_with_no_candidate_at_hand_hints_go_on_and_rounds_say_why_not(table, slo
 
 def test_the_size_of_a_download_is_said_before_it_starts(table, cloud, caplog, monkeypatch, tmp_path):
     small = shutil.copytree(table.draft, tmp_path / "small", ignore=shutil.ignore_patterns("*.safetensors"))
-    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda *_, **__: str(small))
+    monkeypatch.setattr(hub, "open_snapshot", lambda *names: hub.Snapshot(*names, small, []))
+    monkeypatch.setattr(hub.Snapshot, "download", lambda *_: None)
     table.holds("somebody/draft")
     with Client("auto", cloud) as client:
         client.load_draft(scheme="qs")

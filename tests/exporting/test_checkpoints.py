@@ -1,6 +1,5 @@
-"""Weights in every form that transformers loads, the hub's files, and the caches' notice of a change."""
+"""Weights in every form that transformers loads, and the caches' notice of a change."""
 
-import hashlib
 import json
 import pickle
 import shutil
@@ -8,18 +7,15 @@ from pathlib import Path
 
 import pytest
 import torch
-from aiohttp import web
 from safetensors.torch import load_file, save_file
 
 from cloud_verifier.backends.torch import TorchBackend
 from parts import ggufs, tiny
-from parts.running import background, run, succeeded
 from sqs_core.checkpoint import Checkpoint
 from sqs_core.checkpoint.converted import converted
 from sqs_core.errors import ModelError
 from sqs_core.model import store
 from sqs_core.model.decoder import Decoder
-from sqs_core.plumbing.web.listening import listening
 
 TEXT = tiny.some_tokens(20)
 FORMATS = pytest.mark.parametrize("zipped", [True, False], ids=["zip", "before torch 1.6"])
@@ -54,6 +50,37 @@ def test_tied_weights_saved_only_as_the_output_layer(family, name, tmp_path):
     tensors["lm_head.weight"] = tensors.pop(name)
     save_file(tensors, folder / "model.safetensors")
     assert matches_transformers(folder)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3"])
+def test_a_model_saved_with_no_head_is_served_if_its_embedding_is_tied(family, tmp_path):
+    whole = tiny.checkpoint(tmp_path / "whole", family, tie_word_embeddings=True, head_dim=16)
+    tiny.reference(whole).model.save_pretrained(folder := tmp_path / "bare")
+    shutil.copy(whole / "tokenizer.json", folder)
+    assert Checkpoint(str(folder)).config["architectures"] == [f"{family.title()}Model"]
+    assert matches_transformers(folder)
+    served = TorchBackend(str(folder), device="cpu").model
+    assert torch.equal(served.lm_head.weight, tiny.reference(whole).lm_head.weight)
+
+    tiny.edit_config(folder, tie_word_embeddings=False)
+    for load in (tiny.bundle, lambda folder: TorchBackend(str(folder))):
+        with pytest.raises(ModelError, match=r"has no tensor lm_head\.weight"):
+            load(folder)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"architectures": ["XLMRobertaModel"]},
+        {"architectures": ["LlamaForSequenceClassification"]},
+        {"architectures": ["Gemma3TextModel"], "use_bidirectional_attention": True},
+    ],
+    ids=str,
+)
+def test_a_model_for_embeddings_or_labels_is_refused(folder, config):
+    tiny.edit_config(folder, **config)
+    with pytest.raises(ModelError, match="not a causal language model"):
+        Checkpoint(str(folder))
 
 
 def test_weights_under_another_name_with_a_value_head(folder):
@@ -145,76 +172,4 @@ def test_both_caches_notice_a_changed_file_adapter_or_base(pair, tmp_path, monke
     weights = next(seen[-1].glob("*.safetensors"))
     sound = weights.read_bytes()
     weights.write_bytes(sound[:-9])
-    assert places(adapter)[1] == weights.parent and weights.read_bytes() == sound
-
-
-def hub(root, fetched):
-    """Serves each folder of `root` as the repository acme/NAME, and notes the weights that are fetched."""
-    commit = "c" * 40
-
-    async def listing(request):
-        folder = root / request.match_info["name"]
-        paths = {path.relative_to(folder).as_posix(): path for path in folder.rglob("*") if path.is_file()}
-        if "tree" in request.match_info["rest"]:
-            facts = [{"path": name, "size": path.stat().st_size, "oid": tag(path)} for name, path in paths.items()]
-            return web.json_response([{"type": "file", **each} for each in facts])
-        return web.json_response({"id": "acme", "sha": commit, "siblings": [{"rfilename": name} for name in paths]})
-
-    async def file(request):
-        path = root / request.match_info["name"] / request.match_info["path"]
-        if request.method == "GET" and path.suffix != ".json":
-            fetched.append(path.relative_to(root).as_posix())
-        return web.Response(body=path.read_bytes(), headers={"X-Repo-Commit": commit, "ETag": tag(path)})
-
-    def tag(path):
-        return hashlib.sha1(path.read_bytes()).hexdigest()
-
-    app = web.Application()
-    app.router.add_get("/api/models/acme/{name:[^/]+}{rest:.*}", listing)
-    app.router.add_get("/acme/{name}/resolve/{commit}/{path:.*}", file)
-    return app
-
-
-READ = """
-import sys
-from sqs_core.checkpoint import Checkpoint
-for name in sys.argv[1:]:
-    try:
-        print(len(Checkpoint(name).weights()))
-    except Exception as error:
-        print(error)
-"""
-
-
-def test_only_the_files_that_are_needed_come_from_the_hub(pair, tmp_path):
-    (many := tmp_path / "hub/many/Q8_0").mkdir(parents=True)
-    ggufs.write(pair.source, many / "m-Q8_0.gguf", kind="Q8_0", per_file=11)
-    for kind in ("F16", "BF16"):
-        ggufs.write(pair.source, many.parent / f"m-{kind}.gguf", kind=kind)
-    shutil.copy(pair.source / "config.json", many.parent)
-    for name in ("both", "old"):
-        pickle_weights(
-            folder := shutil.copytree(pair.source, tmp_path / "hub" / name), load_file(folder / "model.safetensors")
-        )
-    (tmp_path / "hub/old/model.safetensors").unlink()
-    tiny.adapter(tmp_path / "hub/lora", "acme/both")
-
-    fetched = []
-    names = ["acme/many:f16", "acme/many/Q8_0/m-Q8_0-00001-of-00002.gguf", "acme/old", "acme/lora"]
-    with background() as there:
-        url = there.call(there.stack.enter_async_context(listening(hub(tmp_path / "hub", fetched), "127.0.0.1", 0)))
-        env = {"HF_ENDPOINT": url, "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "cache")}
-        *counts, several, none = succeeded(
-            run("python", "-c", READ, *names, "acme/many", "acme/many:Q2_K", env=env)
-        ).splitlines()
-    assert counts == ["21"] * 4
-    assert "any of 3 GGUF files" in several and "there is no acme/many:Q2_K" in none and "m-BF16.gguf" in none
-    assert sorted(fetched) == [
-        "both/model.safetensors",
-        "lora/adapter_model.safetensors",
-        "many/Q8_0/m-Q8_0-00001-of-00002.gguf",
-        "many/Q8_0/m-Q8_0-00002-of-00002.gguf",
-        "many/m-F16.gguf",
-        "old/pytorch_model.bin",
-    ]
-    assert succeeded(run("python", "-c", READ, *names, env=env | {"HF_HUB_OFFLINE": "1"})).split() == counts
+    assert (places(adapter)[1] / weights.name).read_bytes() == sound

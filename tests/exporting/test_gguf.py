@@ -10,6 +10,7 @@ from sqs_core.errors import ModelError, UnsupportedError
 from sqs_core.model.decoder import Decoder
 
 TEXT = tiny.some_tokens(40)
+NORMAL, CONTROL, USER_DEFINED, UNUSED = 1, 3, 4, 5  # Types of token.
 TRAINED = "original_max_position_embeddings"
 SHORT = [1 + index / 9 for index in range(8)]
 LONG = [2.0 + index for index in range(8)]
@@ -92,6 +93,42 @@ def test_the_torch_backend_serves_it_with_its_template_and_end_tokens(pair, writ
     assert (vocabulary.fingerprint, vocabulary.added_tokens) == (original.fingerprint, original.added_tokens)
     assert vocabulary.chat_template == tiny.TEMPLATE
     assert vocabulary.end_tokens == (tiny.END, tiny.tokenizer().token_to_id("<|im_end|>"))
+
+
+def with_tokens(pair, write, kinds, template=tiny.TEMPLATE, **metadata):
+    """The tokenizer and vocabulary of a file whose tokens after the ordinary ones are `kinds`, a type for each."""
+    ordinary = ggufs.vocabulary(pair.source)["tokenizer.ggml.tokens"][: tiny.END]
+    fields = {"tokens": [*ordinary, *kinds], "token_type": [NORMAL] * tiny.END + list(kinds.values()), **metadata}
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in fields.items()}
+    return Checkpoint(str(write(metadata=metadata | {"tokenizer.chat_template": template}))).tokenizer(1000)
+
+
+@pytest.mark.parametrize("kind", [NORMAL, UNUSED])
+@pytest.mark.parametrize(
+    "markers",
+    [("<|im_start|>", "<|im_end|>"), ("<start_of_turn>", "<end_of_turn>"), ("[INST]", "[/INST]"), ("<a>", "</a>")],
+)
+def test_a_marker_that_is_typed_as_an_ordinary_token_is_still_one_token(pair, write, markers, kind):
+    kinds = dict.fromkeys(["<eot>", *markers, "<b>", "<|>"], kind)
+    tokenizer, _ = with_tokens(pair, write, kinds, "{{ messages[0].content }}".join(markers))
+    assert tokenizer.encode("{}DEF{}<eot>".format(*markers)).tokens == [markers[0], "DEF", markers[1], "<eot>"]
+    assert tokenizer.encode("<b><|>").tokens == list("<b><|>")  # The template has no use for these.
+
+
+@pytest.mark.parametrize(
+    ("ends", "others", "metadata"),
+    [
+        ({"<|eom_id|>": CONTROL, "<|endoftext|>": CONTROL, "<|end_of_text|>": NORMAL}, {"<|python_tag|>": CONTROL}, {}),
+        ({"<|fim_pad|>": USER_DEFINED, "<|file_sep|>": CONTROL}, {"</s>": NORMAL, "<|fim_prefix|>": CONTROL}, {}),
+        ({"</s>": CONTROL, "<eos>": CONTROL}, {"<s>": CONTROL}, {}),
+        ({"<over>": CONTROL}, {"<under>": CONTROL}, {"fim_sep_token_id": tiny.END + 1}),
+        ({"<|return|>": CONTROL, "<|call|>": CONTROL}, {"<|end|>": CONTROL}, {}),
+    ],
+)
+def test_a_text_ends_where_llama_cpp_ends_it(pair, write, ends, others, metadata):
+    tokenizer, vocabulary = with_tokens(pair, write, {"<stated>": CONTROL} | ends | others, **metadata)
+    assert [tokenizer.id_to_token(token) for token in vocabulary.end_tokens] == ["<stated>", *ends]
+    assert tokenizer.decode(vocabulary.end_tokens) == ""
 
 
 def test_rows_with_no_token_are_padding(tmp_path):

@@ -11,9 +11,11 @@ from filelock import FileLock
 
 from parts import tiny
 from parts.running import ROOT, descendants, run, succeeded, until
+from sqs_core.checkpoint import Checkpoint
+from sqs_core.checkpoint.converted import converted
 from sqs_core.errors import InputError, ModelError, UnsupportedError
 from sqs_core.model import bundle as bundles
-from sqs_core.model import store
+from sqs_core.model import copies, store
 from sqs_core.model.bundle import MANIFEST, Bundle
 from sqs_core.model.decoder import Decoder
 from sqs_core.model.store import obtain
@@ -90,6 +92,54 @@ def test_a_cached_bundle_of_the_first_release_is_exported_again(pair, exports, c
     assert contents(obtain(str(pair.source)).folder) == sound
 
 
+def as_if_this_process_had_ended():
+    while copies._held:
+        os.close(copies._held.popitem()[1])
+
+
+def folders(cache):
+    return {path for path in cache.glob("*/*") if path.is_dir()}
+
+
+def test_a_superseded_bundle_is_removed_in_every_precision_and_nothing_else_is(pair, exports, cache, tmp_path):
+    source, namesake = (str(shutil.copytree(pair.source, tmp_path / name / "model")) for name in "ab")
+    first = {obtain(source, precision).folder for precision in ("int8", "fp32")}
+    kept = {obtain(namesake).folder, shutil.copytree(RELEASED, min(first).with_suffix(".0"))}  # That is the user's.
+    as_if_this_process_had_ended()
+    obtain(source, "fp32")
+    assert folders(cache) == first | kept
+    as_if_this_process_had_ended()
+    tiny.edit_config(tmp_path / "a/model", rms_norm_eps=0.5)
+    latest = obtain(source).folder
+    assert folders(cache) == {latest} | kept
+    assert store.cache_usage() == (cache, sum(each.stat().st_size for each in cache.glob("*/**/*") if each.is_file()))
+
+
+@pytest.mark.parametrize("named", ["model", "folder"])
+def test_a_bundle_stays_for_as_long_as_a_process_uses_it(pair, exports, cache, tmp_path, named):
+    source = shutil.copytree(pair.source, tmp_path / "model")
+    first = obtain(str(source)).folder
+    sound = contents(first)
+    as_if_this_process_had_ended()
+    script = "import sys; from sqs_core.model.store import obtain; obtain(sys.argv[1]); input('held')"
+    command = [sys.executable, "-c", script, source if named == "model" else first]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as user:
+        assert user.stdout.read(4) == b"held"
+        tiny.edit_config(source, rms_norm_eps=0.5)
+        second = obtain(str(source)).folder
+        assert contents(first) == sound
+        user.kill()
+    assert obtain(str(source)).folder == second and folders(cache) == {second}
+
+
+def test_one_converted_checkpoint_of_a_model_is_kept(pair, cache, tmp_path):
+    for value, precision in ((1.0, "fp32"), (2.0, "fp32"), (2.0, "bf16")):
+        adapter = tiny.adapter(tmp_path / "adapter", pair.source, value)
+        latest = converted(Checkpoint(str(adapter)), precision)
+        assert folders(cache) == {latest}
+        as_if_this_process_had_ended()
+
+
 def test_a_users_own_bundle_is_never_written_to(cache, tmp_path):
     folder = shutil.copytree(RELEASED, tmp_path / "mine")
     Decoder(bundle := obtain(str(folder)))
@@ -136,7 +186,8 @@ def test_a_command_never_runs_the_export_py_in_its_folder(pair, cloud, cache, tm
 @pytest.mark.parametrize("victim", ["caller", "export"])
 def test_neither_process_outlives_the_other(pair, exports, cache, victim):
     folder = obtain(str(pair.source)).folder
-    shutil.rmtree(folder)
+    shutil.rmtree(cache)
+    folder.parent.mkdir(parents=True)
     script = "import sys; from sqs_core.model.store import obtain; obtain(sys.argv[1])"
     # The export cannot finish while this lock is held.
     with (

@@ -87,6 +87,7 @@ async def main():
     parser = argparse.ArgumentParser()
     parser.add_argument("model")
     parser.add_argument("revision")
+    parser.add_argument("--dtype")
     for name in ("--bundle", "--gate"):
         parser.add_argument(name, type=Path)
     for name, default in (("--ranks", 1), ("--stages", 1), ("--blocks", 400)):

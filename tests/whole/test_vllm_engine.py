@@ -50,7 +50,7 @@ def started(model, *options, runner="V1", gate=""):
     path = [ROOT / "tests", *([ROOT / "tests/parts/interpreted_triton"] if runner == "V2" else [])]
     settings = [f"PYTHONPATH={os.pathsep.join(map(str, path))}", f"SQS_TEST_GATE={gate}"]
     command = ["env", *settings, f"VLLM_USE_V2_MODEL_RUNNER={int(runner == 'V2')}", str(BIN / "python"), *ENGINE[1:]]
-    backend = VllmBackend(str(model), ["--dtype=float32", "--block-size=32", *options], engine=command)
+    backend = VllmBackend(str(model), ["--block-size=32", *options], "fp32", engine=command)
     try:
         yield backend
     finally:
@@ -155,18 +155,12 @@ def test_a_quantised_checkpoint_is_named_in_the_precision(tmp_path):
     assert "awq" in named and named.endswith(" weights, bf16")
 
 
-def test_an_option_that_changes_nothing_here_is_dropped_with_a_warning(tmp_path):
-    config = f"configure({str(checkpoint(tmp_path))!r}, '', ['--enable-lora'])"
-    done = run(BIN / "python", "-c", f"from {ENGINE[-1]} import *; print({config}.lora_config)")
-    assert succeeded(done).splitlines()[-1] == "None" and "--enable-lora has no effect" in done.err
-
-
 def test_a_model_with_recurrent_layers_is_refused(tmp_path):
     source = tiny.checkpoint(tmp_path / "target", "mamba")
     with pytest.raises(ModelError, match="only causal attention"), started(source, EAGER):
         pass
 
 
-@pytest.mark.parametrize("option", ["--no-such-option", "--enable-prefix-caching"])
+@pytest.mark.parametrize("option", ["--no-such-option", "--enable-prefix-caching", "--enable-lora"])
 def test_an_option_that_cannot_be_passed_on_is_named(option):
     refused(run(BIN / "sqs-cloud", TARGET, "--port=0", "--backend=vllm", "--", option), option)

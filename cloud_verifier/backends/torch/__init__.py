@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from cloud_verifier.backends import Backend, Rows, identity
-from cloud_verifier.backends.memory import free_memory
+from cloud_verifier.backends import Backend, BackendOptions, Rows, identity
 from cloud_verifier.backends.samplers.batched import BYTES_PER_LOGIT, BatchedSampler
 from cloud_verifier.backends.samplers.table import TableDraws, split
 from cloud_verifier.backends.staging import bucket
@@ -19,6 +18,7 @@ from cloud_verifier.backends.torch.single import SingleRunner
 from sqs_core.checkpoint import Checkpoint
 from sqs_core.checkpoint.config import quantisation
 from sqs_core.errors import InputError
+from sqs_core.model.memory import free_memory
 from sqs_core.wire.info import Info
 from sqs_core.wire.messages import MAX_ROUND
 
@@ -26,6 +26,11 @@ _log = logging.getLogger(__name__)
 
 _UNSTATED_CONTEXT = 4096
 _MAX_ROWS = 1024
+
+
+def load(options: BackendOptions) -> "TorchBackend":
+    own: dict[str, Any] = {"trust_remote_code": options.trust_remote_code, "cuda_graphs": not options.no_cuda_graphs}
+    return TorchBackend(options.model, precision=options.precision, **options.placement | own)
 
 
 class TorchBackend(Backend):
@@ -46,9 +51,8 @@ class TorchBackend(Backend):
         if threads:
             torch.set_num_threads(threads)
         place = loading.choose_device(device)
-        precision = loading.choose_precision(precision, place)
         checkpoint = Checkpoint(name)
-        self.model = loading.load_model(checkpoint, precision, place, trust_remote_code)
+        self.model, precision = loading.load_model(checkpoint, precision, place, trust_remote_code)
         if method := quantisation(checkpoint.config):
             precision = f"{method} weights, {precision}"
         config = self.model.config.get_text_config()

@@ -1,6 +1,7 @@
 """Loads a checkpoint with transformers, onto the devices present."""
 
 import pickle
+import sys
 from typing import Any
 
 import torch
@@ -11,7 +12,9 @@ from transformers.models.auto import modeling_auto
 from sqs_core.checkpoint import Checkpoint
 from sqs_core.checkpoint.config import quantisation
 from sqs_core.checkpoint.converted import converted
+from sqs_core.checkpoint.weights import count_parameters
 from sqs_core.errors import InputError, ModelError
+from sqs_core.model.memory import BYTES_PER_WEIGHT, free_memory, too_large
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
@@ -26,40 +29,52 @@ def choose_device(wanted: str | None) -> torch.device:
     return device
 
 
-def choose_precision(wanted: str | None, device: torch.device) -> str:
-    if wanted is None and device.type == "cuda":
-        return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
-    if wanted not in (None, *DTYPES):
-        raise InputError(f"for {wanted}, use --backend onnx or a quantised checkpoint: torch has {', '.join(DTYPES)}")
-    return wanted or "fp32"
+def own_precision(checkpoint: Checkpoint, device: torch.device) -> str:
+    """One that holds the checkpoint's values, and that the device computes in well."""
+    precision = checkpoint.precision() if device.type == "cuda" else "fp32"
+    if precision == "bf16" and not torch.cuda.is_bf16_supported(including_emulation=False):
+        return "fp16" if quantisation(checkpoint.config) else "fp32"  # fp16 lacks bf16's range.
+    return precision
 
 
-def load_model(checkpoint: Checkpoint, precision: str, device: torch.device, trust_remote_code: bool) -> Any:
+def load_model(
+    checkpoint: Checkpoint, wanted: str | None, device: torch.device, trust_remote_code: bool
+) -> tuple[Any, str]:
+    """Return the model and its precision."""
     name = checkpoint.model
     config = checkpoint.config
+    if wanted not in (None, *DTYPES):
+        raise InputError(f"for {wanted}, use --backend onnx or a quantised checkpoint: torch has {', '.join(DTYPES)}")
     known = config.get("model_type") in transformers.CONFIG_MAPPING
     if config.get("auto_map") and not (known or trust_remote_code):
         raise ModelError(f"{name} needs code from its own repository: read it, then pass --trust-remote-code")
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    source = checkpoint.folder if checkpoint.is_local else name
-    if not checkpoint.is_plain:
-        source = converted(checkpoint, precision)
+    snapshot = checkpoint.source.snapshot
+    source = name if snapshot else checkpoint.folder
+    common = {"revision": snapshot.commit if snapshot else "main", "trust_remote_code": trust_remote_code}
     loader = _loader(config)
-    free = _free_gpu_memory(device)
+    free = _free_memory(device)
     try:
-        if free and not quantisation(config):  # So that it is refused before it is downloaded.
+        if quantisation(config):  # Its size is known only once it has loaded.
+            parameters = 0
+        elif checkpoint.is_plain:
             with torch.device("meta"):
-                settings = AutoConfig.from_pretrained(source, trust_remote_code=trust_remote_code)
-                outline = loader.from_config(settings, dtype=DTYPES[precision], trust_remote_code=trust_remote_code)
-            if (size := outline.get_memory_footprint()) > free:
-                raise _too_large(name, size, free)
+                settings = AutoConfig.from_pretrained(source, **common)
+                parameters = loader.from_config(settings, trust_remote_code=trust_remote_code).num_parameters()
+        else:
+            parameters = count_parameters(checkpoint.weights())
+        # A GPU's precision is read from the weights, so a model that fits in none is refused before their download.
+        never_fits = device.type == "cuda" and 2 * parameters > free
+        precision = wanted or ("bf16" if never_fits else own_precision(checkpoint, device))
+        if (size := parameters * BYTES_PER_WEIGHT[precision]) > free:
+            raise _too_large(name, size, precision, free, device)
         loaded: Any = loader.from_pretrained(
-            source,
+            source if checkpoint.is_plain else converted(checkpoint, precision),
             dtype=DTYPES[precision],
             device_map="auto" if device == torch.device("cuda") else device,  # Plain cuda spreads it over every GPU.
-            trust_remote_code=trust_remote_code,
             output_loading_info=True,
+            **common,
         )
     except ModelError:
         raise
@@ -73,9 +88,9 @@ def load_model(checkpoint: Checkpoint, precision: str, device: torch.device, tru
     model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise ModelError(f"{name} has no tensor {missing[0]}, and transformers would fill it with random values")
-    if free and not all(weight.is_cuda for weight in model.parameters()):  # accelerate spills what does not fit.
-        raise _too_large(name, model.get_memory_footprint(), free)
-    return model
+    if device.type == "cuda" and not all(weight.is_cuda for weight in model.parameters()):  # accelerate spilled some.
+        raise _too_large(name, model.get_memory_footprint(), precision, free, device)
+    return model, precision
 
 
 def _loader(config: dict[str, Any]) -> Any:
@@ -86,16 +101,14 @@ def _loader(config: dict[str, Any]) -> Any:
     return AutoModelForImageTextToText if sees and not causal else AutoModelForCausalLM
 
 
-def _free_gpu_memory(device: torch.device) -> int:
-    """0 unless the device is CUDA's."""
+def _free_memory(device: torch.device) -> int:
     if device.type != "cuda":
-        return 0
+        return free_memory() if device.type in ("cpu", "mps") else sys.maxsize  # Another maker's GPU is not asked.
     gpus = range(torch.cuda.device_count()) if device.index is None else [device.index]
     return sum(torch.cuda.mem_get_info(gpu)[0] for gpu in gpus)
 
 
-def _too_large(name: str, size: int, free: int) -> ModelError:
-    return ModelError(
-        f"{name} is too large for the GPU: its weights take {size / 1e9:.3g} GB, a pass needs some more, and "
-        f"{free / 1e9:.3g} GB are free. Use a quantised checkpoint or more GPUs, or pass --device cpu"
-    )
+def _too_large(name: str, size: float, precision: str, free: int, device: torch.device) -> ModelError:
+    advice = "Pass --precision bf16, which takes half" if precision == "fp32" else "Take a smaller or quantised model"
+    place = "the GPU" if device.type == "cuda" else "this machine's memory"
+    return too_large(name, size, precision, free, place, advice)

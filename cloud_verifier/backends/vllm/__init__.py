@@ -4,18 +4,21 @@ A pass goes from here through `supervisor` to the process of `engine`, whose `re
 rank. vLLM's own scheduler and sampler stay idle.
 """
 
+import os
 import sys
 import threading
 from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from itertools import count
 
-from cloud_verifier.backends import Backend, Rows, identity
+from cloud_verifier.backends import Backend, BackendOptions, Rows, identity
 from cloud_verifier.backends.samplers.table import TableDraws, split
 from cloud_verifier.backends.vllm.check import check_rollback
+from cloud_verifier.backends.vllm.facts import check_version
 from cloud_verifier.backends.vllm.messages import PassEncoder, VerifierCache, decode_reply
 from cloud_verifier.backends.vllm.supervisor import Connection, Supervisor, wait_for
 from sqs_core.checkpoint import Checkpoint
+from sqs_core.checkpoint.config import quantisation
 from sqs_core.checkpoint.converted import converted
 from sqs_core.errors import InputError, ModelError
 from sqs_core.wire.errors import Code, ProtocolError
@@ -28,7 +31,21 @@ _MAX_BATCH = 64
 _MAX_ROWS = 2048
 _MIN_ROWS = 2 * MAX_ROUND
 _RELEASE_S = 0.2  # The engine counts a cache as free a moment before another thread has released it.
-_PRECISIONS = {"--dtype=float32": "fp32", "--dtype=float16": "fp16"}
+_DTYPES = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+
+
+def load(options: BackendOptions) -> "VllmBackend":
+    if options.device:
+        raise InputError("vLLM takes no --device: choose its GPUs with CUDA_VISIBLE_DEVICES")
+    if options.precision not in (None, *_DTYPES):
+        raise InputError(f"for {options.precision} on vLLM, name a quantised checkpoint, or pass `-- --quantization`")
+    check_version()  # Before any download.
+    flags = [f"--max-model-len={options.context}"] if options.context else []
+    flags += ["--trust-remote-code"] if options.trust_remote_code else []
+    flags += options.engine_options
+    if options.threads:  # The engine's process inherits these.
+        os.environ.update(OMP_NUM_THREADS=str(options.threads), VLLM_CPU_OMP_THREADS_BIND="nobind")
+    return VllmBackend(options.model, flags, options.precision, options.max_batch, options.engine_timeout)
 
 
 class VllmBackend(Backend):
@@ -36,7 +53,7 @@ class VllmBackend(Backend):
         self,
         name: str,
         options: Sequence[str] = (),
-        *,
+        precision: str | None = None,
         max_batch: int | None = None,
         timeout_s: float = 60,
         engine: Sequence[str] = ENGINE,
@@ -44,10 +61,12 @@ class VllmBackend(Backend):
         """`options` are vLLM's own flags."""
         checkpoint = Checkpoint(name)
         revision = checkpoint.revision()
-        source = (str(checkpoint.folder.resolve()), "") if checkpoint.is_local else (name, revision)
-        if not checkpoint.is_plain:
-            precision = next((_PRECISIONS[option] for option in options if option in _PRECISIONS), "bf16")
-            source = str(converted(checkpoint, precision)), ""
+        source = (name, revision) if checkpoint.source.snapshot else (str(checkpoint.folder.resolve()), "")
+        if precision or not quantisation(checkpoint.config):  # Left alone, vLLM would round fp32 to half precision.
+            precision = precision or checkpoint.precision()
+            options = [f"--dtype={_DTYPES[precision]}", *options]
+            if not checkpoint.is_plain:
+                source = str(converted(checkpoint, precision)), ""
         self.engine = Supervisor([*engine, *source, *options], timeout_s)
         try:
             self._facts = facts = self.engine.connection.facts

@@ -4,19 +4,13 @@ import asyncio
 import os
 import sys
 from functools import partial
-from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any, NoReturn
 
-from packaging.specifiers import SpecifierSet
-
-from cloud_verifier.backends.vllm.facts import Facts
+from cloud_verifier.backends.vllm.facts import Facts, check_version
 from cloud_verifier.backends.vllm.relay import Relay
 from sqs_core.checkpoint.files import stamp
 from sqs_core.errors import InputError, ModelError
-from sqs_core.plumbing.terminal import note
-
-SERIES = "0.32"  # runners.py uses parts of vLLM that any release may change.
 
 _ENVIRONMENT = {
     "VLLM_WORKER_MULTIPROC_METHOD": "spawn",  # A forked worker would hold the verifier's pipe open.
@@ -39,8 +33,6 @@ _REFUSED = (
     # They belong to vLLM's scheduler and sampler, which stay idle.
     *("scheduler_cls", "max_num_queued_reqs", "max_num_queued_tokens"),
     *("logits_processors", "logprobs_mode", "max_logprobs"),
-)
-_DROPPED = (  # Earlier releases took these, and the text is the same without them.
     *("ec_transfer_config", "enable_return_routed_experts", "watermark_config"),
     # They leave a worker with the hidden states or logits of only some rows.
     *("kv_sharing_fast_prefill", "prefill_context_parallel_size", "enable_lora"),
@@ -70,17 +62,6 @@ class VllmEngine:
         self._client.shutdown()
 
 
-def check_version() -> str:
-    advice = f"run `pip install 'vllm=={SERIES}.*'` in the environment of sqs-cloud"
-    try:
-        found = version("vllm")
-    except PackageNotFoundError:
-        raise ModelError(f"the vllm backend needs vLLM: {advice}") from None
-    if not SpecifierSet(f"=={SERIES}.*").contains(found, prereleases=True):
-        raise ModelError(f"this release of sqs-sd works with vLLM {SERIES}, not {found}: {advice}")
-    return found
-
-
 def precision(config: Any) -> str:
     model = config.model_config
     name = _PRECISIONS[str(model.dtype)]
@@ -105,10 +86,6 @@ def configure(model: str, revision: str, flags: list[str]) -> Any:
     for name in (*_FIXED, *_REFUSED):
         if getattr(given, name) not in (parser.get_default(name), _FIXED.get(name)):
             refuse(f"--{name.replace('_', '-')} cannot be set under sqs-cloud (see docs/scaling.md)")
-    for name in _DROPPED:
-        if getattr(given, name) != parser.get_default(name):
-            note(f"warning: vLLM's --{name.replace('_', '-')} has no effect under sqs-cloud")
-            setattr(given, name, parser.get_default(name))
     vars(given).update(_FIXED, model=model, revision=revision or None, disable_log_stats=True)
     # The context selects the batch limits that `vllm serve` would have.
     config = AsyncEngineArgs.from_cli_args(given).create_engine_config(UsageContext.OPENAI_API_SERVER)

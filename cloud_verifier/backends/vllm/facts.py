@@ -1,6 +1,24 @@
-"""What the engine reports once it has loaded."""
+"""Which vLLM is installed, and what its engine reports once it has loaded."""
 
 from dataclasses import dataclass
+from importlib.metadata import PackageNotFoundError, version
+
+from packaging.specifiers import SpecifierSet
+
+from sqs_core.errors import ModelError
+
+SERIES = "0.32"  # runners.py uses parts of vLLM that any release may change.
+
+
+def check_version() -> str:
+    advice = f"run `pip install 'vllm=={SERIES}.*'` in the environment of sqs-cloud"
+    try:
+        found = version("vllm")
+    except PackageNotFoundError:
+        raise ModelError(f"the vllm backend needs vLLM: {advice}") from None
+    if not SpecifierSet(f"=={SERIES}.*").contains(found, prereleases=True):
+        raise ModelError(f"this release of sqs-sd works with vLLM {SERIES}, not {found}: {advice}")
+    return found
 
 
 @dataclass(frozen=True)

@@ -37,7 +37,7 @@ class Connection:
         self._input = process.stdin
         self._output = process.stdout
         if not (hello := next(read_frames(self._output), None)):
-            raise ModelError("vLLM stopped while it loaded: see its log above")
+            raise ModelError("vLLM stopped while it loaded: see its log above. If memory ran out, lower --precision")
         if "error" in (fields := json.loads(hello.body)):
             raise ModelError(fields["error"])
         self.facts = Facts(**fields)

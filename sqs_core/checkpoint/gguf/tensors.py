@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -61,15 +62,16 @@ def read_weights(file: GgufFile, config: Mapping[str, Any]) -> Weights:
         if not (found := _NAME.fullmatch(name)) or found[2] not in modules or len(file.shape(name)) > 2:
             raise ModelError(f"{file.path} has a tensor {name}, which is no part of {family}: {USE_ORIGINAL}")
         layer, module, part = found.groups()
-        weight = Weight(file.shape(name), partial(file.read, name))
+        kind = file.tensors[name].tensor_type.name  # Only fp32 holds what a quantised type dequantises to.
+        weight = Weight(file.shape(name), partial(file.read, name), kind if kind in ("F16", "BF16") else "F32")
         if family in ("llama", "smollm3") and module in ("attn_q", "attn_k"):
             if weight.shape[0] % config["head_dim"]:
                 raise ModelError(f"{name} in {file.path} is not a whole number of heads: download it again")
-            weight = Weight(weight.shape, partial(_unpermute, weight, config["head_dim"]))
+            weight = replace(weight, read=partial(_unpermute, weight, config["head_dim"]))
         elif family == "gemma3" and module.endswith("norm"):
             weight = Weight(weight.shape, partial(_less_one, weight))
         elif family == "gpt2" and layer is not None:
-            weight = Weight(weight.shape[::-1], partial(_transpose, weight))
+            weight = Weight(weight.shape[::-1], partial(_transpose, weight), weight.kind)
         weights[f"{modules[module].format(layer)}.{part}"] = weight
     return weights
 

@@ -1,5 +1,6 @@
 """A GGUF file's vocabulary as a tokenizer, with its special tokens and templates."""
 
+import re
 from typing import NamedTuple
 
 from gguf import TokenType
@@ -14,8 +15,16 @@ from sqs_core.errors import ModelError
 _SPACE = "▁"
 _NAMED = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 _ADDED = (TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN)
-# A file often names only one end token, where generation_config.json listed these too.
-_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>")
+_END_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
+# A file often names only one end token, so llama.cpp also stops at any of these that the vocabulary has.
+_ENDS = re.compile(
+    r"<\|(im_end|end|eot|eot_id|eom_id|endoftext|end_of_text|return|calls?|flush|fim_pad|fim_repo|repo_name|file_sep)\|>"
+    r"|<(end_of_turn|end_of_utterance|eos|EOT|PAD|REPO|reponame|fim[-_]pad|fim-repo)>|_<EOT>|\[(EOT|EOS|PAD)\]"
+    "|<\uff5cend▁of▁sentence\uff5c>"
+)
+# No rule for splitting text makes a word of either shape, so such a token can only have been added.
+_MARKER = re.compile(r"<[|\uff5c]\S*\w[|\uff5c]>")
+_TAG = re.compile(r"</?[A-Za-z]\w*>|\[/?[A-Z][A-Z_]+\]")
 
 _LLAMA3_WORDS = QWEN2_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
@@ -54,15 +63,19 @@ def read_text(file: GgufFile) -> TextSetup:
     tokens = file.get("tokenizer.ggml.tokens")
     while tokens and tokens[-1] == f"[PAD{len(tokens) - 1}]":  # The converter's names for rows that have no token.
         tokens.pop()
-    kinds = file.get("tokenizer.ggml.token_type", [TokenType.NORMAL] * len(tokens))[: len(tokens)]
     ids = {token: index for index, token in reversed(list(enumerate(tokens)))}
-    added = {token: kind for token, kind in zip(tokens, kinds, strict=True) if kind in _ADDED and token}
+    keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
+    templates = {name: str(template) for name, key in keys.items() if (template := file.get(key, ""))}
 
     def stated(key: str, default: int = -1) -> str | None:
         index = file.get(f"tokenizer.ggml.{key}_token_id", default)
         return tokens[index] if 0 <= index < len(tokens) else None
 
     named = {name: token for name, key in _NAMED.items() if (token := stated(key))}
+    tags = set(_TAG.findall(" ".join([*templates.values(), *named.values()])))
+    listed = file.get("tokenizer.ggml.token_type", [TokenType.NORMAL] * len(tokens))[: len(tokens)]
+    kinds = [_true_kind(token, kind, tags) for token, kind in zip(tokens, listed, strict=True)]
+    added = {token: kind for token, kind in zip(tokens, kinds, strict=True) if kind in _ADDED and token}
     strips = False
     match file.get("tokenizer.ggml.model"):
         case "gpt2":
@@ -83,7 +96,7 @@ def read_text(file: GgufFile) -> TextSetup:
         [
             AddedToken(
                 token,
-                special=kind != TokenType.USER_DEFINED or token in named.values(),
+                special=kind != TokenType.USER_DEFINED or token in named.values() or bool(_ENDS.fullmatch(token)),
                 normalized=False,
                 rstrip=strips and token not in ("<unk>", "<s>", "<|endoftext|>"),
             )
@@ -94,11 +107,21 @@ def read_text(file: GgufFile) -> TextSetup:
     adds = [name for name in wanted if file.get(f"tokenizer.ggml.add_{name}", wanted[name]) and name in named]
     surround(tokenizer, {name: named[name] for name in adds})
 
-    keys = {"default": "tokenizer.chat_template", "tool_use": "tokenizer.chat_template.tool_use"}
-    templates = {name: str(template) for name, key in keys.items() if (template := file.get(key, ""))}
-    ends = [named.get("eos_token"), stated("eot"), stated("eom")]
-    ends += [token for token in _TURN_ENDS if token in added and token in templates.get("default", "")]
+    ends = {named.get("eos_token"), *map(stated, _END_KEYS), *filter(_ENDS.fullmatch, added)}
+    if added.get("</s>") == TokenType.CONTROL:  # In Qwen and Gemma it is HTML's tag.
+        ends.add("</s>")
+    if ends >= {"<|return|>", "<|call|>"} or ends >= {"<|flush|>", "<|calls|>"}:  # There it parts a turn's messages.
+        ends.discard("<|end|>")
     return TextSetup(tokenizer, named, [ids[token] for token in ends if token], templates)
+
+
+def _true_kind(token: str, kind: int, tags: set[str]) -> int:
+    """Converters have typed markers as ordinary tokens, which a prompt would then spell out in pieces."""
+    if kind not in (TokenType.NORMAL, TokenType.UNUSED):
+        return kind
+    if _MARKER.fullmatch(token) or _ENDS.fullmatch(token):
+        return TokenType.CONTROL
+    return TokenType.USER_DEFINED if token in tags else kind
 
 
 def _rules(file: GgufFile) -> _Rules:
