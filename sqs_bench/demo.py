@@ -38,7 +38,7 @@ def main(prompt: str | None, small: bool, link: str, max_tokens: int) -> None:
 
 async def _show(draft: str, target: str, prompt: str, link: str, max_tokens: int) -> None:
     from edge_runtime.cli.screen import Screen, by_source
-    from sqs_bench.prompts import Prompt
+    from sqs_bench.prompts import BenchPrompt
     from sqs_bench.report import markdown
     from sqs_bench.rig import Pair, assemble
 
@@ -52,7 +52,7 @@ async def _show(draft: str, target: str, prompt: str, link: str, max_tokens: int
             click.secho(f"\n{scheme}: {title}", bold=True)
             screen = Screen(sys.stdout.isatty() and not os.environ.get("NO_COLOR"), scheme)
             async with rig.edge(url, link, scheme, drafts=scheme != "cloud") as edge:
-                runs[scheme] = await edge.run(Prompt(prompt, "", False), screen.show, scheme=scheme, **options)
+                runs[scheme] = await edge.run(BenchPrompt(prompt, "", False), screen.show, scheme=scheme, **options)
             screen.end()
     table = [
         {

@@ -21,7 +21,7 @@ _FORMAT = 'one {"prompt": "..."} a line, in a file named *.jsonl'
 
 
 @dataclass(frozen=True)
-class Prompt:
+class BenchPrompt:
     text: str
     kind: str
     raw: bool
@@ -40,19 +40,19 @@ def full_sampling(temperature: float) -> dict[str, Any]:
     return asdict(Sampling(temperature)) | {"logit_bias": {}}
 
 
-def any_schema(prompts: Iterable[Prompt]) -> bool:
+def any_schema(prompts: Iterable[BenchPrompt]) -> bool:
     return any(prompt.json_schema is not None for prompt in prompts)
 
 
 def read_prompts(
     path: Path | None, kinds: Collection[str], count: int | None, usual: int | None = None
-) -> list[Prompt]:
+) -> list[BenchPrompt]:
     """The prompts that `choose_prompts` takes from a file."""
     prompts = read_all_prompts(path)
     return [prompts[index] for index in choose_prompts(prompts, kinds, count, usual)]
 
 
-def read_all_prompts(path: Path | None) -> list[Prompt]:
+def read_all_prompts(path: Path | None) -> list[BenchPrompt]:
     """In file order. The file's name alone decides how it is read: as JSON Lines, or as one raw prompt a line."""
     path = path or Path(__file__).with_name("prompts.jsonl")
     if path.suffix.lower() in _TABLE_SUFFIXES:
@@ -70,11 +70,11 @@ def read_all_prompts(path: Path | None) -> list[Prompt]:
         raise InputError(f"{path} holds JSON, but only a file named *.jsonl or *.json is read as that: rename it")
     if "prompt" in (cell.strip(' "').lower() for cell in first.replace("\t", ",").replace(";", ",").split(",")):
         raise InputError(f"{path} starts with a table's header, and tables are not read: save {_FORMAT}")
-    return [Prompt(line, "text", raw=True) for line in lines.values()]
+    return [BenchPrompt(line, "text", raw=True) for line in lines.values()]
 
 
 def choose_prompts(
-    prompts: Sequence[Prompt], kinds: Collection[str], count: int | None, usual: int | None = None
+    prompts: Sequence[BenchPrompt], kinds: Collection[str], count: int | None, usual: int | None = None
 ) -> list[int]:
     """The indices of `count` prompts, taken from each kind in turn. With no `count`, up to `usual` or else all."""
     by_kind: dict[str, list[int]] = {}
@@ -96,14 +96,14 @@ def _json_or_none(text: str) -> Any:
         return None
 
 
-def _parse(line: str, place: str) -> Prompt:
+def _parse(line: str, place: str) -> BenchPrompt:
     try:
         return _prompt(json.loads(line), place)
     except (json.JSONDecodeError, RecursionError) as error:
         raise InputError(f"{place} is not one JSON object: {error}") from None
 
 
-def _prompt(item: object, place: str) -> Prompt:
+def _prompt(item: object, place: str) -> BenchPrompt:
     """Other keys, such as a source, are ignored, unless one looks like a misspelling of ours."""
     if not isinstance(item, dict):
         raise InputError(f'{place} needs an object with a "prompt" string')
@@ -117,7 +117,7 @@ def _prompt(item: object, place: str) -> Prompt:
     if not isinstance(prediction := item.get("prediction") or "", str):
         raise InputError(f'{place}: "prediction" must be a string')
     kind = str(item.get("kind") or "text")
-    prompt = Prompt(item["prompt"], kind, raw, prediction, item.get("json_schema"), item.get("tools"))
+    prompt = BenchPrompt(item["prompt"], kind, raw, prediction, item.get("json_schema"), item.get("tools"))
     try:
         Options.given(prompt.options)
     except InputError as error:

@@ -16,7 +16,7 @@ from edge_runtime.transport.http import parse_url
 from sqs_bench import machine
 from sqs_bench.emulator import Emulator
 from sqs_bench.links import DIRECT, PRESETS, Profile
-from sqs_bench.prompts import Prompt, full_sampling
+from sqs_bench.prompts import BenchPrompt, full_sampling
 from sqs_bench.replay.pass_time import PassTime
 from sqs_bench.replay.trace import WARM_UP_SCHEMA, read_trace
 from sqs_bench.verifier import fetch_target, running_replay, running_verifier, stated_costs
@@ -49,7 +49,7 @@ class LinkedEdge:
         self._scope = secrets.token_hex(8)
 
     async def run(
-        self, prompt: Prompt, show: Callable[[Piece], None] | None = None, *, subscope: str = "", **options: Any
+        self, prompt: BenchPrompt, show: Callable[[Piece], None] | None = None, *, subscope: str = "", **options: Any
     ) -> Run:
         """Requests in another `subscope` share nothing. Wire bytes hold only for a request alone on the link."""
         ways = {"wire_bytes": self._emulator.up, "wire_down_bytes": self._emulator.down} if self._emulator else {}
@@ -70,7 +70,7 @@ class LinkedEdge:
 
 
 async def measure(
-    client: AsyncClient, prompt: Prompt, show: Callable[[Piece], None] | None = None, **options: Any
+    client: AsyncClient, prompt: BenchPrompt, show: Callable[[Piece], None] | None = None, **options: Any
 ) -> Run:
     """A seed only shares the noise between runs here. It is not made `repeatable`, which would slow the baseline."""
     options = {**prompt.options, **full_sampling(options["temperature"]), "repeatable": False, **options}

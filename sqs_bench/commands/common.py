@@ -20,7 +20,7 @@ from sqs_core.plumbing.terminal.flags import together
 
 if TYPE_CHECKING:
     from sqs_bench.journal import Journal
-    from sqs_bench.prompts import Prompt
+    from sqs_bench.prompts import BenchPrompt
     from sqs_bench.report import BenchmarkReport
     from sqs_bench.rig import Pair
 
@@ -137,7 +137,7 @@ def chosen_schemes(flags: Mapping[str, Any]) -> list[str]:
 
 def prompts_and_options(
     flags: Mapping[str, Any], usual_count: int | None, usual_max_tokens: int
-) -> tuple[dict[int, "Prompt"], dict[str, Any]]:
+) -> tuple[dict[int, "BenchPrompt"], dict[str, Any]]:
     """The chosen prompts by seed, less any that repeats another, since the verifier could copy its first answer."""
     from sqs_bench.prompts import choose_prompts, read_all_prompts
 
@@ -156,7 +156,7 @@ def prompts_and_options(
     return {seed: prompts[seed] for seed in seeds if seed in kept}, options
 
 
-def _recorded(flags: Mapping[str, Any]) -> tuple[list["Prompt"], dict[str, Any]]:
+def _recorded(flags: Mapping[str, Any]) -> tuple[list["BenchPrompt"], dict[str, Any]]:
     """The prompts of --trace, in the order of their seeds, and the options that they can be replayed with."""
     from sqs_bench.replay.trace import read_trace
 
@@ -171,7 +171,7 @@ def _recorded(flags: Mapping[str, Any]) -> tuple[list["Prompt"], dict[str, Any]]
     return [answer.prompt for answer in trace.answers], options
 
 
-def without_schemas(prompts: Mapping[int, "Prompt"], reason: str) -> dict[int, "Prompt"]:
+def without_schemas(prompts: Mapping[int, "BenchPrompt"], reason: str) -> dict[int, "BenchPrompt"]:
     """For a benchmark that can apply neither schemas nor tools."""
     plain = {index: replace(prompt, json_schema=None, tools=None) for index, prompt in prompts.items()}
     if changed := sum(plain[index] != prompt for index, prompt in prompts.items()):

@@ -15,7 +15,7 @@ from edge_runtime.options import Options
 from edge_runtime.target import Target
 from sqs_bench.journal import Journal, Record
 from sqs_bench.precision import with_int8_on_cpu
-from sqs_bench.prompts import Prompt, full_sampling
+from sqs_bench.prompts import BenchPrompt, full_sampling
 from sqs_bench.report import BenchmarkReport, Section
 from sqs_core.drafting.foreign import ForeignText, ForeignTree
 from sqs_core.drafting.model import Decoders
@@ -42,7 +42,7 @@ _METHOD = (
 class Acceptance:
     draft: str
     target: str
-    prompts: Mapping[int, Prompt]  # By seed.
+    prompts: Mapping[int, BenchPrompt]  # By seed.
     max_tokens: int
     temperature: float
     shuffle: bool
@@ -54,7 +54,7 @@ class Acceptance:
         draft = _ScoredDraft(self.draft, threads)
         shuffled, new_ids = shuffle_ids(target) if self.shuffle else (None, np.arange(0))
 
-        async def measure(seed: int, prompt: Prompt) -> Record:
+        async def measure(seed: int, prompt: BenchPrompt) -> Record:
             given = {"seed": seed, "max_tokens": self.max_tokens, "scheme": "c-sqs", **full_sampling(self.temperature)}
             options = Options.given({**prompt.options, **given})
             opening = options.opening(target.info, target.encode(prompt.text, options))
@@ -95,7 +95,7 @@ class _ScoredDraft:
         self._decoders = Decoders(bundle, "auto", threads, self.context)
 
     def acceptance(
-        self, target: Target, prompt: Prompt, options: Options, answer: Sequence[int], p: Sequence[Floats]
+        self, target: Target, prompt: BenchPrompt, options: Options, answer: Sequence[int], p: Sequence[Floats]
     ) -> Iterator[float]:
         """By the trees that the edge drafts with."""
         opening = options.opening(target.info, target.encode(prompt.text, options))
@@ -122,7 +122,7 @@ class _ScoredDraft:
             tree.commit([token])
 
     def ceiling(
-        self, target: Target, prompt: Prompt, options: Options, answer: Sequence[int], p: Sequence[Floats]
+        self, target: Target, prompt: BenchPrompt, options: Options, answer: Sequence[int], p: Sequence[Floats]
     ) -> Iterator[float]:
         """It uses none of the edge's translation, which it is there to judge."""
         own = spellings(self.alone.tokenizer)

@@ -11,7 +11,7 @@ from edge_runtime.options import Options
 from sqs_bench import machine
 from sqs_bench.experiments import peers
 from sqs_bench.journal import Journal, Record
-from sqs_bench.prompts import Prompt, any_schema
+from sqs_bench.prompts import BenchPrompt, any_schema
 from sqs_bench.replay.pass_time import PassTime
 from sqs_bench.rig import LinkedEdge, Pair, Rig, Run, assemble
 from sqs_core.errors import SqsError
@@ -39,7 +39,7 @@ class Line:
 @dataclass(frozen=True)
 class Comparison:
     pair: Pair
-    prompts: Mapping[int, Prompt]  # By seed. No two are the same.
+    prompts: Mapping[int, BenchPrompt]  # By seed. No two are the same.
     lines: Sequence[Line]
     schemes: Sequence[str]  # The baseline first. One may be `NO_DRAFT`.
     options: Mapping[str, Any]

@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from sqs_bench.journal import Journal, Record
 from sqs_bench.links import DIRECT
-from sqs_bench.prompts import Prompt
+from sqs_bench.prompts import BenchPrompt
 from sqs_bench.replay.pass_time import PassTime
 from sqs_bench.report import BenchmarkReport, Section, plots
 from sqs_bench.rig import LinkedEdge, Pair, Rig, assemble
@@ -30,7 +30,7 @@ _MEMORY_SAMPLES = 10
 @dataclass(frozen=True)
 class Load:
     pair: Pair
-    prompts: Mapping[int, Prompt]  # By the seed that a trace recorded each with. No two are the same.
+    prompts: Mapping[int, BenchPrompt]  # By the seed that a trace recorded each with. No two are the same.
     clients: Sequence[int]
     schemes: Sequence[str]  # The baseline first.
     seeded: Sequence[bool]

@@ -10,7 +10,7 @@ from edge_runtime.options import Options
 from sqs_bench.journal import Record
 from sqs_bench.paper.recording import Recording, request
 from sqs_bench.paper.scoring import DraftView
-from sqs_bench.prompts import Prompt
+from sqs_bench.prompts import BenchPrompt
 from sqs_bench.replay.backend import ReplayBackend
 from sqs_bench.replay.pass_time import PassTime
 from sqs_bench.replay.trace import TOP, RecordedAnswer, Trace
@@ -49,7 +49,7 @@ async def simulate(recording: Recording, view: DraftView, timing: Timing, prompt
     for index, prompt in enumerate(recording.prompts[:prompts]):
         seed = recording.seed + index
         tops = texts.top_tokens[index, :, :TOP].tolist(), texts.top_logprobs[index, :, :TOP].tolist()
-        answer = RecordedAnswer(Prompt("", "", raw=True), seed, prompt, texts.tokens[index].tolist(), *tops)
+        answer = RecordedAnswer(BenchPrompt("", "", raw=True), seed, prompt, texts.tokens[index].tolist(), *tops)
         backend = ReplayBackend(Trace(recording.info, "", recording.temperature, length, answer), PassTime(0, 0))
         options = Options.given(request(seed, recording.temperature, length))
         opening = options.opening(backend.info, prompt)

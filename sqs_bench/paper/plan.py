@@ -8,7 +8,7 @@ from typing import Any
 from edge_runtime import defaults
 from edge_runtime.drafting.timing import FRAME_OVERHEAD, Timing
 from sqs_bench.links import Profile
-from sqs_bench.prompts import Prompt
+from sqs_bench.prompts import BenchPrompt
 from sqs_bench.replay.pass_time import PassTime
 from sqs_bench.rig import Pair
 
@@ -61,7 +61,7 @@ class StudyCosts:
 @dataclass(frozen=True, kw_only=True)
 class StudyPlan:
     pair: Pair
-    prompts: Sequence[Prompt]
+    prompts: Sequence[BenchPrompt]
     max_tokens: int
     seed: int
     temperatures: Sequence[float]  # Rising, as are the next four.

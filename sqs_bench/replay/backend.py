@@ -6,8 +6,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+from tokenizers import Tokenizer
 
 from cloud_verifier.backends import Backend, Rows, identity
+from edge_runtime.options import Options
+from edge_runtime.text.answer import AnswerFormat
 from sqs_bench.replay.pass_time import PassTime
 from sqs_bench.replay.trace import RecordedAnswer, Trace
 from sqs_core.method.noise import mix, position_keys
@@ -75,6 +78,7 @@ class ReplayBackend(Backend):
         self._row_s = pass_time.row_ms / 1000
         self._sampling = Sampling(trace.temperature)
         self._answers = {answer.seed: answer for answer in (*trace.answers, trace.warm_up)}
+        self._grammars = _grammars(trace)
         # A noise key names one position of one seed's text.
         self._positions: dict[int, _Position] = {}
         for answer in self._answers.values():
@@ -88,7 +92,7 @@ class ReplayBackend(Backend):
         answer = self._find(opening)
         if opening.sampling != self._sampling:
             raise _refusal(f"it was recorded at temperature {self._sampling.temperature:g}, with no other setting")
-        if opening.grammar != answer.grammar:
+        if opening.grammar not in (answer.grammar, self._grammars.get(answer.seed)):
             raise _refusal(f"this prompt was recorded with {'another' if answer.grammar else 'no'} schema or grammar")
         written = list(opening.tokens[opening.prompt_length :])
         if written != answer.tokens[: len(written)] or len(written) == len(answer.tokens):
@@ -151,6 +155,15 @@ class ReplayBackend(Backend):
                         break
                     positions[last := row] = position
         return _RecordedDraws(positions, rows, self.info.vocabulary.size)
+
+
+def _grammars(trace: Trace) -> dict[int, str]:
+    """By seed, as today's edge writes them. A trace's own release may have spelt the same schema otherwise."""
+    held = [each for each in (*trace.answers, trace.warm_up) if each.grammar or each.prompt.tools]
+    if not held:
+        return {}
+    writer = AnswerFormat(Tokenizer.from_str(trace.tokenizer_json), trace.info.vocabulary)
+    return {each.seed: writer.grammar(each.prompt_tokens, Options.given(each.prompt.options)) for each in held}
 
 
 def _refusal(reason: str) -> ProtocolError:

@@ -12,7 +12,7 @@ from cloud_verifier.serving.limits import Limits
 from cloud_verifier.serving.server import Verifier
 from edge_runtime import AsyncClient
 from sqs_bench.precision import with_int8_on_cpu
-from sqs_bench.prompts import Prompt, any_schema, full_sampling
+from sqs_bench.prompts import BenchPrompt, any_schema, full_sampling
 from sqs_bench.replay.trace import (
     TOP,
     WARM_UP,
@@ -46,7 +46,7 @@ class _Tap:
 
 
 async def record(
-    target: BackendOptions, prompts: Sequence[Prompt], max_tokens: int, temperature: float, path: Path, fresh: bool
+    target: BackendOptions, prompts: Sequence[BenchPrompt], max_tokens: int, temperature: float, path: Path, fresh: bool
 ) -> Trace:
     """Each answer is on disk as soon as it ends. A trace that holds the first of the same prompts is continued."""
     earlier = None if fresh else _earlier(path, prompts, max_tokens, temperature)
@@ -65,7 +65,7 @@ async def record(
             if await client.room(prompt.text, scheme="cloud", **prompt.options) < 1:
                 raise InputError(f"prompt {number} is too long for the context of {backend.info.model}")
 
-        async def answer(prompt: Prompt, seed: int, length: int) -> RecordedAnswer:
+        async def answer(prompt: BenchPrompt, seed: int, length: int) -> RecordedAnswer:
             options = {**prompt.options, "seed": seed, "max_tokens": length, **full_sampling(temperature)}
             result = await client.generate(prompt.text, scheme="cloud", logprobs=TOP, **options)
             tops = [entry.top for entry in result.logprobs or ()]
@@ -90,7 +90,7 @@ async def record(
     return trace
 
 
-def _earlier(path: Path, prompts: Sequence[Prompt], max_tokens: int, temperature: float) -> Trace | None:
+def _earlier(path: Path, prompts: Sequence[BenchPrompt], max_tokens: int, temperature: float) -> Trace | None:
     """What `path` already holds of this recording. Kinds and predictions change no answer, so they are renewed."""
     if not path.exists() or not path.stat().st_size:
         return None

@@ -5,13 +5,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from sqs_bench.prompts import Prompt
+from sqs_bench.prompts import BenchPrompt
 from sqs_core.errors import InputError
 from sqs_core.wire.info import Info
 
 TOP = 8
 # Also recorded in every trace, so that a benchmark can load its draft without spending a prompt that it measures.
-WARM_UP = Prompt("Describe a harbour at dawn.", "warm-up", raw=False)
+WARM_UP = BenchPrompt("Describe a harbour at dawn.", "warm-up", raw=False)
 WARM_UP_SCHEMA = {"type": "object"}  # If any prompt has a schema, since each end's first grammar takes a second.
 WARM_UP_SEED = 2**32
 WARM_UP_TOKENS = 16
@@ -22,7 +22,7 @@ _START = b'{"sqs_trace": '
 
 @dataclass(frozen=True)
 class RecordedAnswer:
-    prompt: Prompt
+    prompt: BenchPrompt
     seed: int
     prompt_tokens: list[int]
     tokens: list[int]
@@ -32,7 +32,7 @@ class RecordedAnswer:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "RecordedAnswer":
-        answer = cls(**{**fields, "prompt": Prompt(**fields["prompt"])})
+        answer = cls(**{**fields, "prompt": BenchPrompt(**fields["prompt"])})
         if not 0 < len(answer.tokens) == len(answer.top_tokens) == len(answer.top_log_probabilities):
             raise ValueError("an answer's lists differ in length")
         return answer

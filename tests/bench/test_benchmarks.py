@@ -14,7 +14,7 @@ from parts.running import process, refused, run, succeeded, until
 from sqs_bench.experiments import peers
 from sqs_bench.experiments.compare_report import advice
 from sqs_bench.precision import with_int8_on_cpu
-from sqs_bench.prompts import Prompt, read_prompts
+from sqs_bench.prompts import BenchPrompt, read_prompts
 from sqs_bench.summary import Estimate, estimate
 from sqs_core.errors import InputError, LinkError
 from sqs_core.plumbing.web.listening import listening
@@ -175,7 +175,7 @@ def test_advice_needs_a_clear_gain():
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_prompt_files_as_people_save_them(encoding, tmp_path):
     (path := tmp_path / "prompts.txt").write_bytes("\r\nOne é\r\n\r\n日本語\r\n".encode(encoding))
-    assert read_prompts(path, (), None) == [Prompt("One é", "text", True), Prompt("日本語", "text", True)]
+    assert read_prompts(path, (), None) == [BenchPrompt("One é", "text", True), BenchPrompt("日本語", "text", True)]
     (path := tmp_path / "prompts.jsonl").write_bytes('{"prompt": "a"}\r\n\r\n{"text": "b"}'.encode(encoding))
     with pytest.raises(InputError, match="line 3"):
         read_prompts(path, (), None)

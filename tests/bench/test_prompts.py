@@ -1,6 +1,6 @@
 import pytest
 
-from sqs_bench.prompts import Prompt, read_all_prompts, read_prompts
+from sqs_bench.prompts import BenchPrompt, read_all_prompts, read_prompts
 from sqs_core.errors import InputError
 
 
@@ -9,7 +9,7 @@ from sqs_core.errors import InputError
     [
         ("p.txt", '{ "prompt": "a" }\n{ "prompt": "b" }', "holds JSON"),
         ("p.txt", '[\n  "a",\n  "b"\n]', "holds JSON"),
-        ("p.txt", 'kind,"Prompt"\nchat,a', "header"),
+        ("p.txt", 'kind,"BenchPrompt"\nchat,a', "header"),
         ("p.CSV", "text\na", "table"),
         ("p.jsonl", '{"prompt": "a", "Raw": true}', "line 1 has the key 'Raw': spell it \"raw\""),
         ("p.jsonl", '{"prompt": "a", "predicton": "b"}', 'spell it "prediction"'),
@@ -31,7 +31,7 @@ def test_order_kinds_and_a_count_that_cannot_be_met(tmp_path, capsys):
     (path := tmp_path / "p.json").write_text(
         '[{"prompt": "a", "source": 1},\n {"prompt": "b", "prediction": "B"},\n {"prompt": "c", "kind": "code"}]'
     )
-    a, b, c = Prompt("a", "text", False), Prompt("b", "text", False, "B"), Prompt("c", "code", False)
+    a, b, c = BenchPrompt("a", "text", False), BenchPrompt("b", "text", False, "B"), BenchPrompt("c", "code", False)
     assert read_all_prompts(path) == [a, b, c]
     assert read_prompts(path, (), None, usual=12) == [a, c, b] and read_prompts(path, ["text"], 1) == [a]
     assert not capsys.readouterr().err

@@ -14,7 +14,7 @@ from cloud_verifier.backends import BackendOptions, Rows, chain
 from edge_runtime import AsyncClient, Client, InputError, ProtocolError
 from parts.running import Gated, emulated, process, refused, run, serving, succeeded
 from sqs_bench.commands.compare import compare
-from sqs_bench.prompts import Prompt
+from sqs_bench.prompts import BenchPrompt
 from sqs_bench.replay.backend import ReplayBackend
 from sqs_bench.replay.pass_time import PassTime
 from sqs_bench.replay.recording import record
@@ -22,7 +22,11 @@ from sqs_bench.replay.trace import TOP, read_trace
 from sqs_bench.rig import measure
 from sqs_core.method.noise import position_keys
 
-PROMPTS = [Prompt("Hello there", "a", False), Prompt("Once upon", "a", True, "a time"), Prompt("Three", "b", False)]
+PROMPTS = [
+    BenchPrompt("Hello there", "a", False),
+    BenchPrompt("Once upon", "a", True, "a time"),
+    BenchPrompt("Three", "b", False),
+]
 LENGTH = 48
 TOPS = "top_tokens", "top_log_probabilities"
 
@@ -210,7 +214,7 @@ def test_a_prompts_prediction_reaches_auto(trace, tmp_path):
 
 def test_an_answer_to_a_schema_is_replayed_under_that_schema_and_no_other(pair, tmp_path):
     schema = {"enum": [{"city": "Oslo"}, {"city": "Lima"}]}
-    prompts = [Prompt("Name a city", "agent", False, json_schema=schema), PROMPTS[0]]
+    prompts = [BenchPrompt("Name a city", "agent", False, json_schema=schema), PROMPTS[0]]
     target = BackendOptions(str(pair.target.folder), threads=1)
     asyncio.run(record(target, prompts, LENGTH, 0.5, path := tmp_path / "t.trace", fresh=False))
     trace = read_trace(path)
