@@ -3,7 +3,7 @@
 import os
 import secrets
 import time
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import asdict, dataclass
 from itertools import pairwise
@@ -27,7 +27,6 @@ from sqs_core.wire import messages as m
 Run = dict[str, Any]  # What `LinkedEdge.run` measured. It goes into the JSON as it is.
 
 _TIMED_STEPS = 8
-_ANY_REQUEST = {"prompt": [0] * 4, "max_tokens": 4, **full_sampling(defaults.TEMPERATURE)}
 
 
 @dataclass(frozen=True)
@@ -58,14 +57,13 @@ class LinkedEdge:
         run |= {"link": self._link, "wire_bytes": None, "wire_down_bytes": None}
         return run | {name: way.bytes - before[name] for name, way in ways.items()}
 
-    async def warm_up(self, options: Mapping[str, Any]) -> None:
-        await self.client.generate(**options, cache_scope=f"{self._scope} warm-up")
+    async def warm_up(self, prompt: str | Sequence[int], **options: Any) -> None:
+        await self.client.generate(prompt, **options, cache_scope=f"{self._scope} warm-up")
 
     async def time_draft_step(self) -> float:
         """Seconds for each token that the draft writes alone."""
-        alone = await self.client.generate(
-            **_ANY_REQUEST | {"max_tokens": _TIMED_STEPS}, scheme="local", ignore_eos=True
-        )
+        options = full_sampling(defaults.TEMPERATURE) | {"max_tokens": _TIMED_STEPS, "ignore_eos": True}
+        alone = await self.client.generate([0] * 4, scheme="local", **options)
         return 1 / alone.stats.tokens_per_s
 
 
@@ -115,7 +113,8 @@ class Rig:
             draft = obtain(pair.draft)
             self._draft = str(draft.folder)
             self.facts["draft"] = f"{draft.manifest.source} in {draft.manifest.precision}"
-        self._warm_up = _ANY_REQUEST | ({"json_schema": WARM_UP_SCHEMA} if schemas else {"ignore_eos": True})
+        self._warm_up = {"prompt": [0] * 4, "max_tokens": 4, **full_sampling(defaults.TEMPERATURE)}
+        self._warm_up |= {"json_schema": WARM_UP_SCHEMA} if schemas else {"ignore_eos": True}
         if pair.trace:
             trace = read_trace(pair.trace)
             answer = trace.warm_up
@@ -170,9 +169,9 @@ class Rig:
             edge = LinkedEdge(client, link, emulator)
             if drafts and self._draft:
                 # Hints never wait for the draft to load, but the draft alone does.
-                await edge.warm_up(self._warm_up | {"scheme": scheme})
+                await edge.warm_up(**self._warm_up, scheme=scheme)
                 await edge.time_draft_step()
-            await edge.warm_up(self._warm_up | {"scheme": scheme})
+            await edge.warm_up(**self._warm_up, scheme=scheme)
             yield edge
 
 
