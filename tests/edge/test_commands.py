@@ -44,7 +44,7 @@ def test_a_prompt_reads_the_same_however_it_was_saved(edge, client, encoding, tm
     expected = client.generate("Grüße\n\n日本語", seed=1, max_tokens=12, ignore_eos=True)
     data = "\r\nGrüße\r\n\r\n日本語\r\n\r\n".encode(encoding)
     (tmp_path / "prompt").write_bytes(data)
-    source = ["--prompt-file", tmp_path / "prompt"] if encoding == "utf-16" else []
+    source = ["--prompt-file", tmp_path / "prompt", "--no-stdin"] if encoding == "utf-16" else []
     record = json.loads(succeeded(edge("generate", "--json", *FIXED, *source, input=data, env={"LC_ALL": "C"})))
     assert (record["token_ids"], record["stats"]["prompt_tokens"]) == (expected.token_ids, expected.stats.prompt_tokens)
 

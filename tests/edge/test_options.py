@@ -2,7 +2,6 @@
 
 import json
 import re
-from dataclasses import replace
 
 import pytest
 from click.testing import CliRunner
@@ -10,6 +9,7 @@ from click.testing import CliRunner
 from cloud_verifier.backends.onnx import OnnxBackend
 from edge_runtime import Client, InputError
 from edge_runtime.cli import generate
+from parts import tiny
 from parts.running import ROOT, run, serving
 
 SHORT = {"max_tokens": 20, "ignore_eos": True}
@@ -32,15 +32,17 @@ def test_the_id_of_a_request_is_no_option(client):
         client.generate("Hi", request_id=1)
 
 
-def test_sampling_is_the_requests_then_the_checkpoints_then_ours(pair, client):
+def test_sampling_is_the_requests_then_the_checkpoints_then_ours(client, tmp_path):
     own = {"temperature": 1.5, "top_k": 3, "repetition_penalty": 1.2}
-    backend = OnnxBackend(pair.target, threads=1)
-    backend.info = replace(backend.info, sampling=own | {"a_later_setting": 1})
-    with serving(backend) as url, Client(cloud=url) as other:
+    source = tiny.checkpoint(tmp_path / "target", template=tiny.TEMPLATE)  # The weights that `client` talks to.
+    (source / "generation_config.json").write_text(json.dumps({"do_sample": True, **own}))
+    bundle = tiny.bundle(source)
+    with serving(OnnxBackend(bundle, threads=1)) as url, Client(bundle.folder, url, threads=1) as other:
         for given in ({}, {"top_k": 0}, {"temperature": 0.7, **OFF}):
             result = other.generate("Hi", seed=1, **given, **SHORT)
             assert result.token_ids == client.generate("Hi", seed=1, **own | given, **SHORT).token_ids
             assert result.stats.sampling == OFF | own | given
+        assert other.generate("Hi", scheme="local", max_tokens=1).stats.sampling == OFF | own
         done = CliRunner().invoke(generate, ["Hi", "--json", "--max-tokens=1", "--top-k=5", "--cloud", url])
     assert json.loads(done.stdout)["stats"]["sampling"] == OFF | own | {"top_k": 5}
     assert client.generate("Hi", max_tokens=1).stats.sampling == OFF | {"temperature": 0.7}
