@@ -29,7 +29,7 @@ from sqs_core.model import providers
 from sqs_core.model.bundle import Bundle
 from sqs_core.model.decoder import Decoder
 from sqs_core.model.hinting import HintDecoder, open_hint_decoder
-from sqs_core.model.store import obtain
+from sqs_core.model.store import cache_usage, obtain
 from sqs_core.plumbing.terminal import printable
 
 _HEAVY = {"matmuls": ("MatMul", "Gemm"), "attention": ("Attention", "Softmax")}
@@ -68,6 +68,7 @@ def run_checks(settings: dict[str, Any]) -> list[str]:
         return f"{bundle.manifest.source} in {bundle.manifest.precision}, with every file's hash right"
 
     check("install", install)
+    check("cache", cache)
     picks = is_auto(settings["draft"])
     if not all([picks or check("draft", draft), check("cloud", cloud, settings)]):
         return failed
@@ -88,6 +89,11 @@ def install() -> str:
     if _TEGRA_RELEASE.exists() and old_runtime and Version(numpy).major >= 2:
         raise ModelError(f"NVIDIA's {providers.runtime()} cannot use numpy {numpy}: run `pip install 'numpy<2'`")
     return f"sqs-sd {version('sqs-sd')}, {providers.runtime()}, numpy {numpy}"
+
+
+def cache() -> str:
+    folder, size = cache_usage()
+    return f"{size / 1e6:,.0f} MB in {folder}"
 
 
 def logits(decoder: Decoder) -> str:
