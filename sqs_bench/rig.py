@@ -62,8 +62,8 @@ class LinkedEdge:
 
     async def time_draft_step(self) -> float:
         """Seconds for each token that the draft writes alone."""
-        options = full_sampling(defaults.TEMPERATURE) | {"max_tokens": _TIMED_STEPS, "ignore_eos": True}
-        alone = await self.client.generate([0] * 4, scheme="local", **options)
+        usual = full_sampling(defaults.TEMPERATURE)
+        alone = await self.client.generate([0] * 4, scheme="local", max_tokens=_TIMED_STEPS, ignore_eos=True, **usual)
         return 1 / alone.stats.tokens_per_s
 
 

@@ -217,10 +217,10 @@ def test_a_grammar_and_log_probabilities_over_the_bare_protocol(verifier):
 def test_the_verifiers_routes():
     with cloud_process(TARGET, env={"SQS_API_KEY": KEY}) as child:
         converse(child.url, [opening(child.url, 0, 1)])
+        health, refusal = fetch(f"{child.url}/health"), fetch(f"{child.url}/v1/info")
         info, tokenizer, metrics = (
             fetch(child.url + route, headers=BEARER).text for route in ("/v1/info", "/v1/tokenizer", "/metrics")
         )
-        health, refusal = fetch(f"{child.url}/health"), fetch(f"{child.url}/v1/info")
     assert_shaped(json.loads(health.text), REPLIES["/health"])
     kept = {key: like for key, like in INFO.items() if key != "max_top_k"}
     assert_shaped(info := json.loads(info), kept)
