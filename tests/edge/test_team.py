@@ -144,17 +144,17 @@ def test_sighup_reloads_the_keys_and_an_answer_under_way_goes_on(slow, tmp_path)
 
 
 def test_one_id_is_in_the_reply_and_in_both_logs(pair, caplog):
-    def logged(package):
-        records = [each for each in caplog.records if each.name.startswith(package) and each.msg == "request"]
-        return [each.fields["request"] for each in records]
+    def lines(package, reply):
+        """Other tests' servers log here too."""
+        fields = [getattr(each, "fields", {}) for each in caplog.records if each.name.startswith(package)]
+        return sum(each.get("request") == reply.headers["X-Request-Id"] for each in fields)
 
     caplog.set_level("INFO")
     with telling_the_code(pair) as (_, url):
-        reply = ask(url, n=2)
-        refusal = ask(url, n=0)
-        ids = [each.headers["X-Request-Id"] for each in (reply, refusal)]
-        assert json.loads(reply.text)["id"] == f"cmpl-{ids[0]}"
-        assert (logged("edge_runtime"), logged("cloud_verifier")) == (ids, ids[:1] * 2)
+        reply, refusal = ask(url, n=2), ask(url, n=0)
+        assert json.loads(reply.text)["id"] == f"cmpl-{reply.headers['X-Request-Id']}"
+        assert lines("edge_runtime", reply) == lines("edge_runtime", refusal) == 1
+        until(lambda: lines("cloud_verifier", reply) == 2)
 
 
 def test_health_is_open_and_metrics_and_the_log_hold_causes_and_counts_but_no_text_or_key(real):
