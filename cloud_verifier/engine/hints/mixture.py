@@ -22,9 +22,9 @@ _MAX_FORECAST = 0.93  # However sure a draft is, a long match may still outweigh
 
 
 @dataclass(eq=False, slots=True)
-class _Branch(Prefix):
+class _HintNode(Prefix):
     states: list[Any]  # For each source.
-    children: dict[int, "_Branch"]
+    children: dict[int, "_HintNode"]
     evidence: list[Evidence] | None = None  # This and the next two are set when its children are first ranked.
     from_evidence: Collection[int] = ()  # The tokens that would have been offered with no forecast.
     forecasts: Sequence[tuple[int, Forecast]] = ()  # Each after the index of its source.
@@ -41,7 +41,7 @@ class Mixture:
         self._noise_factors = _noise_factors(weight)
         self._keys: Sequence[int] = ()
         self._use_weak_evidence = True
-        self._root = _Branch(tail_of(text, len(text)), len(text), [source.start for source in sources], {})
+        self._root = _HintNode(tail_of(text, len(text)), len(text), [source.start for source in sources], {})
         self._outcomes: list[tuple[list[Evidence], int]] = []  # Each with the token that came. They wait for `learn`.
 
     def tree(self, max_hints: int, branching: bool, use_weak_evidence: bool, keys: Sequence[int]) -> HintTree:
@@ -79,7 +79,7 @@ class Mixture:
         for source in self.sources:
             source.end()
 
-    def _credit(self, node: _Branch, token: int) -> Source:
+    def _credit(self, node: _HintNode, token: int) -> Source:
         """A draft is credited only with what the evidence, which costs no model step, would not have offered."""
         if node.evidence and token in node.from_evidence:
             strongest = max(node.evidence, key=lambda each: self._odds[each[0]] * each[1].get(token, 0) / each[2])
@@ -87,18 +87,18 @@ class Mixture:
         named = (index for index, (probabilities, _) in node.forecasts if token in probabilities)
         return self.sources[next(named, 0)].credit
 
-    def _child(self, parent: _Branch, token: int) -> _Branch:
+    def _child(self, parent: _HintNode, token: int) -> _HintNode:
         if (node := parent.children.get(token)) is None:
             node = parent.children[token] = self._follow(parent, token)
         return node
 
-    def _follow(self, parent: _Branch, token: int) -> _Branch:
-        node = _Branch((token, *parent.tail[: TAIL - 1]), parent.length + 1, [], {})
+    def _follow(self, parent: _HintNode, token: int) -> _HintNode:
+        node = _HintNode((token, *parent.tail[: TAIL - 1]), parent.length + 1, [], {})
         for source, state in zip(self.sources, parent.states, strict=True):
             node.states.append(source.follow(state, node))
         return node
 
-    def _children(self, node: _Branch, min_probability: float, branching: bool) -> Children:
+    def _children(self, node: _HintNode, min_probability: float, branching: bool) -> Children:
         if node.evidence is None:
             node.evidence = self._gather(node, min_probability)
         scores, total = self._scores(node.evidence, self._keys[node.length - self._root.length], min_probability)
@@ -114,7 +114,7 @@ class Mixture:
         likely = [child for child in children if child[0] >= min_probability]
         return [max(likely, key=lambda child: child[0] * (1 + self._outlook(node, child[1])))] if likely else ()
 
-    def _gather(self, node: _Branch, min_probability: float) -> list[Evidence]:
+    def _gather(self, node: _HintNode, min_probability: float) -> list[Evidence]:
         gathered = []
         weak = self._use_weak_evidence
         for source, state in zip(self.sources, node.states, strict=True):
@@ -141,7 +141,7 @@ class Mixture:
                 total += noisy - score
         return scores, total
 
-    def _outlook(self, node: _Branch, token: int) -> float:
+    def _outlook(self, node: _HintNode, token: int) -> float:
         """The largest probability that a draft gives under a child. A chain must choose, so it looks this far ahead."""
         child = Prefix((token, *node.tail[: TAIL - 1]), node.length + 1)
         best = 0.0
