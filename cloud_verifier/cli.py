@@ -26,7 +26,13 @@ def _option(*names: str, **settings: Any) -> Callable[[F], F]:
 @click.command(cls=Command, name="sqs-cloud")
 @click.argument("model")
 @click.argument("engine_options", nargs=-1, metavar="[-- VLLM_OPTIONS]")
-@_option("--host", default="127.0.0.1", help="Beyond loopback, it needs a key or --no-auth.")
+@_option(
+    "--host",
+    default="127.0.0.1",
+    envvar="SQS_HOST",
+    show_envvar=True,
+    help="Beyond loopback, it needs a key or --no-auth.",
+)
 @_option("--port", type=click.IntRange(0, 65535), default=8765, metavar="N", help="0 takes a free one.")
 @_option(
     "--backend",

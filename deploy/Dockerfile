@@ -20,6 +20,8 @@ USER sqs
 WORKDIR /cache
 # Compiled kernels stay under the home folder and /tmp, since a volume may be mounted noexec.
 ENV SQS_CACHE=/cache HF_HOME=/cache/huggingface
+# A variable and not a flag, so that `docker run` can still pass --host.
+ENV SQS_HOST=0.0.0.0
 EXPOSE 8765
 HEALTHCHECK --start-period=30m CMD ["python", "-c", "import urllib.request as r; r.urlopen('http://127.0.0.1:8765/health')"]
-ENTRYPOINT ["sqs-cloud", "--host", "0.0.0.0", "--log-json"]
+ENTRYPOINT ["sqs-cloud", "--log-json"]

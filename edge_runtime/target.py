@@ -18,7 +18,7 @@ from edge_runtime.text.prompt import Prompt, PromptEncoder
 from edge_runtime.transport.http import Http, TransientError
 from edge_runtime.transport.retry import Retry
 from sqs_core.errors import LinkError
-from sqs_core.method.grammar import Grammars
+from sqs_core.grammar import Grammars
 from sqs_core.model.store import cache_folder
 from sqs_core.wire.info import Info
 

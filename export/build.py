@@ -14,10 +14,10 @@ from export.staging import rename_by_hash, staged
 from export.tuned import Progress, TunedExport, check_family
 from sqs_core.checkpoint import Checkpoint
 from sqs_core.checkpoint.config import context_length
-from sqs_core.checkpoint.converted import converted
 from sqs_core.checkpoint.weights import Array, count_parameters
 from sqs_core.errors import InputError, ModelError, UnsupportedError
 from sqs_core.model.bundle import MANIFEST, Bundle, Manifest, Reference
+from sqs_core.model.converted import converted
 from sqs_core.model.decoder import Decoder
 from sqs_core.model.memory import BYTES_PER_WEIGHT, check_fits
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from cloud_verifier.engine.hints.ranking import Children, HintTree
 from sqs_core.errors import InputError
-from sqs_core.method.grammar import Grammars, Mask, Matcher, only_token
-from sqs_core.model.vocabulary import Vocabulary
+from sqs_core.grammar import Grammars, Mask, Matcher, only_token
+from sqs_core.vocabulary import Vocabulary
 
 
 class MaskJob(NamedTuple):

@@ -17,7 +17,7 @@ from subprocess import DEVNULL, PIPE, Popen
 from typing import Any
 
 from cloud_verifier.engine.masks import MaskedTree, MaskJob
-from sqs_core.model.vocabulary import Vocabulary
+from sqs_core.vocabulary import Vocabulary
 from sqs_core.wire.errors import Code, ProtocolError
 
 _log = logging.getLogger(__name__)

@@ -111,9 +111,8 @@ def logits(decoder: Decoder) -> str:
 
 def branches(decoder: Decoder) -> str:
     """Run a token beside a sibling, keep it, and run the next. A GPU's attention may ignore a mask or a position."""
-    width = f"; only {decoder.row_limit} of a step's rows pay for their time" if decoder.row_limit else ""
     if not decoder.masked:
-        return f"one a step, as {decoder.provider.short_name} takes no mask in {providers.runtime()}{width}"
+        return f"one a step, as {decoder.provider.short_name} takes no mask in {providers.runtime()}"
     first, second, third, sibling = np.resize(decoder.manifest.reference.tokens, 4).tolist()
     expected = decoder.run(decoder.open(), [first, second, third], 2)
     decoder.run(cache := decoder.open(), [first], 0)
@@ -124,7 +123,7 @@ def branches(decoder: Decoder) -> str:
     distance = float(np.abs(p - q).sum(axis=1).max() / 2)
     if distance > _SLACK:
         raise ModelError(f"a tree's logits are {distance:.2g} from a chain's, so drafts will miss: try --provider cpu")
-    return f"several a step, {distance:.2g} from a chain (total variation){width}"
+    return f"several a step, {distance:.2g} from a chain (total variation)"
 
 
 def placement(bundle: Bundle, provider: str) -> str:

@@ -14,7 +14,7 @@ from sqs_core.drafting.candidates import Candidate
 from sqs_core.errors import ModelError
 from sqs_core.model.bundle import Bundle
 from sqs_core.model.store import NotExportedError, obtain
-from sqs_core.model.vocabulary import coverage
+from sqs_core.vocabulary import coverage
 from sqs_core.wire.messages import MAX_VOCABULARY
 
 P = ParamSpec("P")

@@ -26,7 +26,7 @@ from sqs_core.drafting.translation import Translation
 from sqs_core.errors import InputError, check_range
 from sqs_core.model.bundle import Bundle
 from sqs_core.model.providers import choose
-from sqs_core.model.vocabulary import same_ids
+from sqs_core.vocabulary import same_ids
 from sqs_core.wire.info import Info
 from sqs_core.wire.messages import MAX_TEXT, Mode, Open
 

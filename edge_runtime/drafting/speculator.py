@@ -13,7 +13,7 @@ from edge_runtime.options import Options
 from sqs_core.drafting.foreign import ForeignText, ForeignTree
 from sqs_core.drafting.pool import TreePool
 from sqs_core.drafting.tree import Tree
-from sqs_core.method.grammar import Grammars
+from sqs_core.grammar import Grammars
 from sqs_core.wire import messages as m
 
 

@@ -19,8 +19,8 @@ from edge_runtime.text.sandbox import sandbox
 from edge_runtime.text.schemas import ToolSchema, must_call, tool_schemas
 from edge_runtime.text.splitter import Delta, Splitter
 from sqs_core.errors import InputError, ModelError
-from sqs_core.method.grammar import check_size
-from sqs_core.model.vocabulary import BYTE_LEVEL, Vocabulary, control_tokens
+from sqs_core.grammar import check_size
+from sqs_core.vocabulary import BYTE_LEVEL, Vocabulary, control_tokens
 
 
 class AnswerParser:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from sqs_core.model.vocabulary import Vocabulary
+from sqs_core.vocabulary import Vocabulary
 
 NAME = "\0name\0"
 ARGUMENTS = "\0arguments\0"  # A JSON object.

@@ -7,7 +7,7 @@ from itertools import accumulate
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from sqs_core.model.vocabulary import Vocabulary
+from sqs_core.vocabulary import Vocabulary
 
 REASONING_MARKER = re.compile(r"think|thought|reason|channel|inner_(pre|suf)fix|<\|message\|>", re.IGNORECASE)
 MAX_PENDING = 32  # Tokens held back. A character has at most 4 bytes, so its end may take 3 more.

@@ -16,7 +16,7 @@ from edge_runtime.text.sample import SAMPLE_NAME, SAMPLE_RESULT, SAMPLE_TOOL, Te
 from edge_runtime.text.sandbox import sandbox
 from edge_runtime.text.schemas import JsonMapping
 from sqs_core.errors import InputError
-from sqs_core.model.vocabulary import Vocabulary, control_tokens
+from sqs_core.vocabulary import Vocabulary, control_tokens
 
 MessageMapping = Mapping[str, Any]
 Prompt = str | Sequence[MessageMapping] | Sequence[int]

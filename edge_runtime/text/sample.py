@@ -5,7 +5,7 @@ from functools import cached_property
 
 from edge_runtime.text.sandbox import TaskRefusedError, sandbox
 from edge_runtime.text.schemas import JsonMapping
-from sqs_core.model.vocabulary import Vocabulary
+from sqs_core.vocabulary import Vocabulary
 
 SAMPLE_TOOL = "sample_description"
 SAMPLE_NAME = "sample_function"

@@ -27,7 +27,7 @@ from sqs_core.method.noise import draw, position_key
 from sqs_core.method.sampling import Floats, Ids, distribution
 from sqs_core.model.prefix import shared_prefix
 from sqs_core.model.store import obtain
-from sqs_core.model.vocabulary import coverage, fingerprint, same_ids, spellings
+from sqs_core.vocabulary import coverage, fingerprint, same_ids, spellings
 from sqs_core.wire.info import Info
 from sqs_core.wire.messages import Open
 

@@ -28,7 +28,7 @@ from sqs_bench.verifier import fetch_target
 from sqs_core.errors import InputError
 from sqs_core.method.sampling import Sampling
 from sqs_core.model.bundle import Bundle
-from sqs_core.model.vocabulary import same_ids
+from sqs_core.vocabulary import same_ids
 from sqs_core.wire import messages as m
 from sqs_core.wire.info import Info
 

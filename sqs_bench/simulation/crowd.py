@@ -9,7 +9,7 @@ from cloud_verifier.backends.samplers.table import DrawTable, TableDraws, split
 from cloud_verifier.engine.engine import Engine
 from sqs_core.method.noise import position_key
 from sqs_core.method.sampling import Sampling
-from sqs_core.model.vocabulary import Vocabulary
+from sqs_core.vocabulary import Vocabulary
 from sqs_core.wire import messages as m
 from sqs_core.wire.info import Info
 

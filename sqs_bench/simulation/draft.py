@@ -14,10 +14,9 @@ from sqs_core.model.shortlist import Shortlist
 class SimulatedDraft(ABC):
     """Its cache holds the tokens themselves, so a wrong mask or rollback gives the logits of a wrong text."""
 
-    def __init__(self, context: int = 2**16, masks: bool = True, row_limit: int | None = None) -> None:
+    def __init__(self, context: int = 2**16, masks: bool = True) -> None:
         self.context = context
         self.masks = masks
-        self.row_limit = row_limit
         self.rows = 0  # Run so far.
         self._cache: list[int] = []
 

@@ -24,7 +24,7 @@ from edge_runtime.text.output import Detokenizer
 from sqs_bench.simulation.draft import SimulatedDraft
 from sqs_core.drafting.foreign import ForeignText
 from sqs_core.drafting.pool import TreePool
-from sqs_core.method.grammar import Grammars
+from sqs_core.grammar import Grammars
 from sqs_core.wire import messages as m
 
 Tamper = Callable[[m.Uplink], Iterable[tuple[float, m.Uplink]]]  # What arrives for a message, and how much later.

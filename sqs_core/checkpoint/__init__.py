@@ -14,7 +14,7 @@ from sqs_core.checkpoint.config import quantisation, text_option
 from sqs_core.checkpoint.formats import Plain, open_format
 from sqs_core.checkpoint.source import find
 from sqs_core.checkpoint.weights import Weights
-from sqs_core.model.vocabulary import Vocabulary, added_tokens, fingerprint
+from sqs_core.vocabulary import Vocabulary, added_tokens, fingerprint
 
 _HALF_PRECISIONS = {"BF16": "bf16", "F16": "fp16"}
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sqs_core.errors import InputError, ModelError
-from sqs_core.model.bundle import sha256
+from sqs_core.plumbing.hashing import sha256
 from sqs_core.plumbing.terminal.files import decode_text
 
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"

@@ -22,7 +22,6 @@ Visible = NDArray[np.bool_] | None
 
 class DraftModel(Protocol):
     masks: bool  # Whether `run` can take `visible`.
-    row_limit: int | None  # As `Decoder.row_limit`.
 
     def run(self, tokens: Sequence[int], scored: int, repeatable: bool, visible: Visible) -> Floats | Shortlist:
         """As `Decoder.run`. A model for hints gives only each row's likeliest tokens."""
@@ -36,12 +35,11 @@ class DraftModel(Protocol):
     def cache_bytes(self, length: int) -> int: ...
 
 
-class _Draft(DraftModel):
+class _CachedDraft(DraftModel):
     """The two models' special tokens may differ, so either may have ids that the other lacks."""
 
     def __init__(self, decoder: "Decoder | HintDecoder", vocabulary: int) -> None:
         self.masks = decoder.masked
-        self.row_limit = decoder.row_limit
         self._cache_bytes = decoder.cache_bytes
         self._cache = decoder.open()
         self._known = decoder.manifest.vocabulary.size
@@ -62,7 +60,7 @@ class _Draft(DraftModel):
         return [token if token < self._known else 0 for token in tokens]
 
 
-class WholeDraft(_Draft):
+class WholeDraft(_CachedDraft):
     def __init__(self, decoder: "Decoder", vocabulary: int) -> None:
         super().__init__(decoder, vocabulary)
         self._decoder = decoder
@@ -75,7 +73,7 @@ class WholeDraft(_Draft):
         return logits[:, : self._vocabulary]
 
 
-class HintDraft(_Draft):
+class HintDraft(_CachedDraft):
     def __init__(self, decoder: "HintDecoder", vocabulary: int) -> None:
         super().__init__(decoder, vocabulary)
         self._decoder = decoder

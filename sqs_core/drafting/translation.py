@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from sqs_core.method.sampling import Floats, Ids
 from sqs_core.model.shortlist import Shortlist
-from sqs_core.model.vocabulary import BYTE_LEVEL, SPACE, Vocabulary, control_tokens, is_byte_level, spellings
+from sqs_core.vocabulary import BYTE_LEVEL, SPACE, Vocabulary, control_tokens, is_byte_level, spellings
 
 WINDOW = 4  # Own tokens at the end of a text that the next token may split anew. A character has at most 4 bytes.
 

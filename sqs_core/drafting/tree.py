@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sqs_core.drafting.model import DraftModel
-from sqs_core.method.grammar import Matcher, allowed_ids, apply_mask, only_token
+from sqs_core.grammar import Matcher, allowed_ids, apply_mask, only_token
 from sqs_core.method.noise import text_hash
 from sqs_core.method.sampling import Floats, Ids, penalise
 from sqs_core.model.prefix import shared_prefix
@@ -193,8 +193,6 @@ class Tree:
             path = leaves[0].path()
             self._keep([], [node for node in path if node in self._slots])
             rows = [node for node in path if node not in self._slots]
-        if model.row_limit and len(pending) <= model.row_limit:  # Past the limit, the slow kernel runs in any case.
-            rows = rows[: model.row_limit - len(pending)]
         for node in rows:
             self._slots[node] = len(self.tokens) + len(self._slots)
         scored = [self.root, *rows] if pending else rows

@@ -1,6 +1,5 @@
 """A bundle: a folder with a graph, its weights, a tokenizer and the manifest that describes them."""
 
-import hashlib
 import json
 import re
 from collections.abc import Mapping, Sequence
@@ -11,7 +10,8 @@ from tokenizers import Tokenizer
 
 from sqs_core.errors import ModelError
 from sqs_core.method.sampling import Sampling
-from sqs_core.model.vocabulary import Vocabulary
+from sqs_core.plumbing.hashing import sha256
+from sqs_core.vocabulary import Vocabulary
 
 FORMAT = 1
 MANIFEST = "sqs-bundle.json"
@@ -60,14 +60,6 @@ class Manifest:
             if fields["vocabulary"][name] is None:
                 del fields["vocabulary"][name]
         return json.dumps({"format": FORMAT, **{name: value for name, value in fields.items() if value != {}}})
-
-
-def sha256(path: Path) -> str:
-    digest = hashlib.sha256()
-    with path.open("rb") as file:
-        while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
 
 
 def is_bundle(folder: Path) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,6 @@ from sqs_core.model.cache import Cache, HostCache, capacity_for
 from sqs_core.model.device_cache import Copier, DeviceCache
 from sqs_core.model.session import open_session
 from sqs_core.model.traced import run_traced
-from sqs_core.model.width import row_limit
 
 Logits = NDArray[np.float32]
 
@@ -92,20 +91,6 @@ class Decoder:
     def open(self) -> Cache:
         shape = 2 * self.manifest.layers, self.manifest.kv_heads, self.manifest.head_size, self._dtype
         return DeviceCache(*shape, self._copier) if self._copier else HostCache(*shape)
-
-    @cached_property
-    def row_limit(self) -> int | None:
-        """The most rows that are worth their time in a draft's step, if that is fewer than a drafter would pick."""
-        if self.provider.is_cpu:  # Its costs are known, and a clock must not shape a seeded text.
-            return None
-        cache = self.open()
-
-        def step(rows: int) -> None:
-            cache.length = min(cache.length, 1)  # An empty cache would take the kernels for a prompt.
-            rows = min(rows, self.context - cache.length)
-            self.run(cache, [0] * rows, rows)
-
-        return row_limit(step)
 
     def run(
         self,

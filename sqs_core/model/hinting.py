@@ -25,7 +25,6 @@ class HintDecoder(Protocol):
     manifest: Manifest
     context: int
     masked: bool  # Whether `run` takes `visible`.
-    row_limit: int | None  # As `Decoder.row_limit`.
     description: str  # What runs the pass, and why, for the user.
 
     def cache_bytes(self, length: int) -> int: ...
@@ -44,7 +43,6 @@ class WholeModel:
         self.manifest = decoder.manifest
         self.context = decoder.context
         self.masked = decoder.masked
-        self.row_limit = decoder.row_limit
         self.description = f"the whole model on ONNX Runtime, as {reason}"
         self._decoder = decoder
 

@@ -22,7 +22,7 @@ from sqs_bench.summary import Estimate
 from sqs_core.errors import InputError
 from sqs_core.method.sampling import distribution
 from sqs_core.method.sparsify import TopK
-from sqs_core.model.vocabulary import Vocabulary
+from sqs_core.vocabulary import Vocabulary
 
 OWN = """
 class TopTwo:

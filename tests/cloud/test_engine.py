@@ -14,7 +14,7 @@ from cloud_verifier.engine.selection import HintSelector
 from parts.tables import TableBackend, opening, run_pass
 from sqs_bench.simulation import crowd
 from sqs_core.method.lattice import Lattice, Proposal
-from sqs_core.model.vocabulary import Vocabulary
+from sqs_core.vocabulary import Vocabulary
 from sqs_core.wire import messages as m
 
 CHEAP, DEAR = {1: 1.0, 64: 1.2}, {1: 1.0, 16: 2.5}

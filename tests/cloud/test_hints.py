@@ -21,7 +21,7 @@ from cloud_verifier.engine.hints.sources.text import TextIndex
 from parts import tables
 from parts.tables import TableBackend, run_pass
 from sqs_core.method.sampling import Sampling
-from sqs_core.model.vocabulary import Vocabulary
+from sqs_core.vocabulary import Vocabulary
 from sqs_core.wire import messages as m
 from sqs_core.wire.messages import Source
 

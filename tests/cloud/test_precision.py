@@ -16,9 +16,9 @@ from parts import ggufs, tiny
 from parts.running import refused, run
 from parts.trees import all_logits
 from sqs_core.checkpoint import Checkpoint
-from sqs_core.checkpoint.converted import converted
 from sqs_core.errors import InputError, ModelError
 from sqs_core.model import memory
+from sqs_core.model.converted import converted
 
 TEXT = tiny.some_tokens(20)
 CUDA = torch.device("cuda")

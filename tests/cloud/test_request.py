@@ -14,7 +14,7 @@ from cloud_verifier.engine.stream import Stream
 from parts import fuzzing
 from parts.tables import opening
 from sqs_core.method.lattice import Lattice, Proposal
-from sqs_core.model.vocabulary import Vocabulary
+from sqs_core.vocabulary import Vocabulary
 from sqs_core.wire import messages as m
 from sqs_core.wire.codec import Codec
 from sqs_core.wire.errors import Code, ProtocolError

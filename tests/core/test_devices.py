@@ -18,7 +18,6 @@ from sqs_core.errors import InputError, ModelError
 from sqs_core.model import providers
 from sqs_core.model.decoder import Decoder
 from sqs_core.model.device_cache import DeviceCache
-from sqs_core.model.width import row_limit
 
 REAL = os.environ.get("SQS_TEST_PROVIDER")
 NAMES = {"cuda": "CUDAExecutionProvider", "webgpu": "WebGpuExecutionProvider"}
@@ -166,31 +165,6 @@ def test_a_seed_pads_a_row_only_on_the_cpu(provider, rows, bundle, pose_as):
     decoder.session = Mock()
     decoder.run(decoder.open(), [5], 1, repeatable=True)
     assert dict(call.args for call in decoder._binding.bind_cpu_input.mock_calls)["tokens"].shape == (1, rows)
-
-
-@pytest.mark.parametrize(
-    ("costs", "limit"),
-    [
-        ({1: 1, 2: 1.02, 4: 1.05}, None),  # fp16.
-        ({1: 1, 2: 1.14, 4: 1.42}, None),  # A CPU.
-        ({1: 1, 2: 4, 4: 4}, 1),  # int4, with a quick kernel for one row,
-        ({1: 1, 2: 1.1, 4: 4}, 2),  # or for two.
-    ],
-)
-def test_the_width_of_a_step_follows_its_cost(costs, limit):
-    elapsed = []
-
-    def step(rows):
-        elapsed.append(costs[rows] + 50 * (len(elapsed) in (0, 1, 2, 8)))  # Shaders compile, and one run is held up.
-
-    assert row_limit(step, lambda: sum(elapsed)) == limit
-
-
-def test_only_a_gpu_has_its_steps_timed(bundle, pose_as, monkeypatch):
-    half = bundle("llama", "int4")
-    pose_as("cuda")
-    monkeypatch.setattr("sqs_core.model.decoder.row_limit", lambda step: len([step(rows) for rows in (4, 4, 1)]))
-    assert [Decoder(half, provider=name, context=3).row_limit for name in ("cpu", "cuda")] == [None, 3]
 
 
 def test_webgpu_gets_a_bundle_in_fp16_and_says_what_to_install(pair, monkeypatch):

@@ -20,7 +20,7 @@ from sqs_core.method import noise, verify
 from sqs_core.method.lattice import Lattice, Proposal, quantise
 from sqs_core.method.sampling import Sampling, distribution, penalise
 from sqs_core.method.sparsify import Conformal, TopK
-from sqs_core.model.vocabulary import Vocabulary
+from sqs_core.vocabulary import Vocabulary
 from sqs_core.wire.codec import Codec
 from sqs_core.wire.messages import Draft
 

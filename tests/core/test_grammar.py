@@ -7,8 +7,8 @@ from llguidance import LLMatcher, LLTokenizer
 
 from parts import tiny
 from sqs_core.errors import InputError
-from sqs_core.method.grammar import Grammars, allowed_ids, apply_mask
-from sqs_core.model.vocabulary import Vocabulary
+from sqs_core.grammar import Grammars, allowed_ids, apply_mask
+from sqs_core.vocabulary import Vocabulary
 from sqs_core.wire.messages import MAX_GRAMMAR
 
 TOKENIZER = tiny.tokenizer()

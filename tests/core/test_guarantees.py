@@ -13,7 +13,7 @@ from parts.tables import TableBackend, opening, run_pass
 from sqs_core.method import noise
 from sqs_core.method.lattice import MAX_SUPPORT, Proposal, quantise
 from sqs_core.method.sparsify import Conformal, TopK, dropped_mass
-from sqs_core.model.vocabulary import Vocabulary
+from sqs_core.vocabulary import Vocabulary
 from sqs_core.wire.messages import Draft, Mode
 
 

@@ -16,7 +16,7 @@ from parts.trees import BatchedTableBackend
 from sqs_bench.simulation.run import Simulation
 from sqs_core.errors import InputError
 from sqs_core.method.sampling import Sampling, distribution
-from sqs_core.model.vocabulary import Vocabulary
+from sqs_core.vocabulary import Vocabulary
 
 LETTERS = "abc$"  # The last is the end token.
 END = 3

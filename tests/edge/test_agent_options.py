@@ -15,7 +15,7 @@ from parts import tiny
 from parts.running import Gated, serving, until
 from parts.tool_templates import FAMILIES
 from sqs_core.drafting.model import HintDraft, WholeDraft
-from sqs_core.model.vocabulary import Vocabulary
+from sqs_core.vocabulary import Vocabulary
 from sqs_core.wire.info import Info
 
 SCHEMA = {

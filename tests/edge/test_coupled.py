@@ -47,21 +47,6 @@ def test_hints_save_passes_with_or_without_a_mask(masks):
     assert len(set(outcome.times[260:])) < 25
 
 
-@pytest.mark.parametrize("scheme", ["coupled", "c-sqs"])
-@pytest.mark.parametrize(("limit", "masks"), [(1, False), (1, True), (2, True)])
-def test_a_step_keeps_to_the_drafts_row_limit_unless_it_must_catch_up(scheme, limit, masks):
-    steps = []
-
-    class Counted(TableDraft):
-        def run(self, tokens, scored, repeatable, visible):
-            steps.append((len(tokens), len(tokens) - scored + 1))  # All its rows, and at most how many are committed.
-            return super().run(tokens, scored, repeatable, visible)
-
-    outcome = coupled(Counted(DRAFT, masks=masks, row_limit=limit), 50, scheme=scheme, temperature=0)
-    assert outcome.tokens == coupled(count=50, scheme="cloud", temperature=0).tokens and outcome.stats.passes < 40
-    assert max(rows for rows, committed in steps if committed <= limit) == limit
-
-
 def test_the_cloud_never_waits():
     slow = replace(FAST_DRAFT, round_trip=5, step=3)
     assert coupled(timing=slow, count=30).times == coupled(scheme="cloud", timing=slow, count=30).times

@@ -18,7 +18,7 @@ from sqs_core.drafting.foreign import ForeignText, ForeignTree
 from sqs_core.drafting.model import WholeDraft
 from sqs_core.drafting.translation import Translation
 from sqs_core.drafting.tree import Tree
-from sqs_core.model.vocabulary import Vocabulary, added_tokens, coverage, spellings
+from sqs_core.vocabulary import Vocabulary, added_tokens, coverage, spellings
 
 PLAIN = texts.filter(lambda text: text and not set(text) & set("<▁"))
 SEEDED = {"seed": 1, "max_tokens": 24, "ignore_eos": True, "temperature": 1}

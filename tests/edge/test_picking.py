@@ -25,7 +25,7 @@ from sqs_core.drafting.candidates import Candidate, Family, NoGainError
 from sqs_core.model import store
 from sqs_core.model.bundle import Bundle
 from sqs_core.model.decoder import Decoder
-from sqs_core.model.vocabulary import Vocabulary
+from sqs_core.vocabulary import Vocabulary
 
 SEEDED = {"seed": 1, "max_tokens": 12, "ignore_eos": True, "temperature": 1}
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -25,7 +25,7 @@ from parts.tool_calls import (
 )
 from parts.tool_templates import FAMILIES
 from sqs_core.errors import InputError
-from sqs_core.method.grammar import Grammars, allowed_ids, allows
+from sqs_core.grammar import Grammars, allowed_ids, allows
 
 STRICT = [tool(WEATHER, "weather", strict=True), tool(None, "clock", strict=True)]
 

@@ -8,8 +8,8 @@ import torch
 from cloud_verifier.backends.torch import TorchBackend
 from parts import ggufs, tiny
 from sqs_core.checkpoint import Checkpoint
-from sqs_core.checkpoint.converted import converted
 from sqs_core.errors import ModelError
+from sqs_core.model.converted import converted
 from sqs_core.model.decoder import Decoder
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

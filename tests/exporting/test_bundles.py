@@ -12,8 +12,9 @@ from aiohttp import web
 from parts import tiny
 from parts.running import background, refused, run, succeeded
 from sqs_core.errors import ModelError
-from sqs_core.model.bundle import MANIFEST, Bundle, File, sha256
+from sqs_core.model.bundle import MANIFEST, Bundle, File
 from sqs_core.model.decoder import Decoder
+from sqs_core.plumbing.hashing import sha256
 from sqs_core.plumbing.web.listening import listening
 
 ROLES = ["graph", "weights", "tokenizer"]

@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 from cloud_verifier.backends.torch import TorchBackend
 from parts import ggufs, tiny
 from sqs_core.checkpoint import Checkpoint
-from sqs_core.checkpoint.converted import converted
 from sqs_core.errors import ModelError
 from sqs_core.model import store
+from sqs_core.model.converted import converted
 from sqs_core.model.decoder import Decoder
 
 TEXT = tiny.some_tokens(20)

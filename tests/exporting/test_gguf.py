@@ -5,8 +5,8 @@ from cloud_verifier.backends.torch import TorchBackend
 from parts import ggufs, tiny
 from parts.running import refused, run
 from sqs_core.checkpoint import Checkpoint
-from sqs_core.checkpoint.converted import converted
 from sqs_core.errors import ModelError, UnsupportedError
+from sqs_core.model.converted import converted
 from sqs_core.model.decoder import Decoder
 
 TEXT = tiny.some_tokens(40)

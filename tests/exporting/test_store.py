@@ -12,11 +12,11 @@ from filelock import FileLock
 from parts import tiny
 from parts.running import ROOT, descendants, run, succeeded, until
 from sqs_core.checkpoint import Checkpoint
-from sqs_core.checkpoint.converted import converted
 from sqs_core.errors import InputError, ModelError, UnsupportedError
 from sqs_core.model import bundle as bundles
 from sqs_core.model import copies, store
 from sqs_core.model.bundle import MANIFEST, Bundle
+from sqs_core.model.converted import converted
 from sqs_core.model.decoder import Decoder
 from sqs_core.model.store import obtain
 

@@ -17,7 +17,7 @@ from parts.running import fetch, serving
 from parts.tokenizer_folders import END, FIRST_FREE_ID, KINDS, MARKERS, TEMPLATE, byte_level, judge, texts, write
 from sqs_core.checkpoint import Checkpoint
 from sqs_core.errors import ModelError
-from sqs_core.model.vocabulary import Vocabulary, same_ids
+from sqs_core.vocabulary import Vocabulary, same_ids
 
 EVERYTHING = "x.append(y);\n\nWE'LL see cafe\u0301 " + " on ".join(MARKERS)
 

@@ -21,7 +21,7 @@ from cloud_verifier.serving.scheduler import Scheduler
 from parts.frames import GOLDEN, SIZES, bits
 from parts.tables import TableBackend
 from sqs_core.errors import InputError
-from sqs_core.model.vocabulary import Vocabulary
+from sqs_core.vocabulary import Vocabulary
 from sqs_core.wire import messages as m
 from sqs_core.wire.codec import Codec, is_last, type_of
 from sqs_core.wire.errors import Code, ProtocolError

@@ -12,7 +12,7 @@ from sqs_bench.simulation.draft import SimulatedDraft
 from sqs_bench.simulation.run import Simulation
 from sqs_core.drafting.foreign import ForeignText
 from sqs_core.model.shortlist import shortlist
-from sqs_core.model.vocabulary import Vocabulary
+from sqs_core.vocabulary import Vocabulary
 from sqs_core.wire.info import Info
 from sqs_core.wire.messages import MAX_TEXT
 

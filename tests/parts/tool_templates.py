@@ -7,7 +7,7 @@ from functools import cached_property
 from tokenizers import AddedToken
 
 from parts import tiny
-from sqs_core.model.vocabulary import Vocabulary, added_tokens, fingerprint
+from sqs_core.vocabulary import Vocabulary, added_tokens, fingerprint
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from parts import tiny
-from sqs_core.model.vocabulary import Vocabulary, added_tokens, fingerprint
+from sqs_core.vocabulary import Vocabulary, added_tokens, fingerprint
 
 WORDS = tiny.tokenizer()
 

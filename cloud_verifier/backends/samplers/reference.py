@@ -7,8 +7,8 @@ import numpy as np
 
 from cloud_verifier.backends import Rows
 from sqs_core.errors import ModelError
+from sqs_core.grammar import apply_mask
 from sqs_core.method import noise, verify
-from sqs_core.method.grammar import apply_mask
 from sqs_core.method.sampling import NOT_FINITE, Floats, Ids, Sampling, distribution, largest, penalise
 
 

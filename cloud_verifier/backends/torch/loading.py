@@ -11,9 +11,9 @@ from transformers.models.auto import modeling_auto
 
 from sqs_core.checkpoint import Checkpoint
 from sqs_core.checkpoint.config import quantisation
-from sqs_core.checkpoint.converted import converted
 from sqs_core.checkpoint.weights import count_parameters
 from sqs_core.errors import InputError, ModelError
+from sqs_core.model.converted import converted
 from sqs_core.model.memory import BYTES_PER_WEIGHT, free_memory, too_large
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}

@@ -19,8 +19,8 @@ from cloud_verifier.backends.vllm.messages import PassEncoder, VerifierCache, de
 from cloud_verifier.backends.vllm.supervisor import Connection, Supervisor, wait_for
 from sqs_core.checkpoint import Checkpoint
 from sqs_core.checkpoint.config import quantisation
-from sqs_core.checkpoint.converted import converted
 from sqs_core.errors import InputError, ModelError
+from sqs_core.model.converted import converted
 from sqs_core.wire.errors import Code, ProtocolError
 from sqs_core.wire.info import Info
 from sqs_core.wire.messages import MAX_ROUND

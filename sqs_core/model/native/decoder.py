@@ -59,7 +59,6 @@ class NativeDecoder:
     """
 
     masked = True
-    row_limit: int | None = None
 
     def __init__(self, bundle: Bundle, threads: int = 1, context: int | None = None, bits: int = _LAYER_BITS) -> None:
         weights = read_weights(bundle)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from sqs_core.errors import InputError
 from sqs_core.method.sampling import Floats, Ids
-from sqs_core.model.vocabulary import Vocabulary
+from sqs_core.vocabulary import Vocabulary
 from sqs_core.wire.messages import MAX_GRAMMAR, MAX_ROUND
 
 if TYPE_CHECKING:

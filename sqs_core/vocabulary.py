@@ -8,8 +8,6 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from sqs_core.plumbing.records import from_known
-
 # Byte-level BPE writes a printable byte as itself, and the others as the characters from 256 up.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 BYTE_LEVEL = {chr(byte): byte for byte in _PRINTABLE}
@@ -62,10 +60,13 @@ class Vocabulary:
 
     @classmethod
     def from_json(cls, fields: Mapping[str, Any]) -> "Vocabulary":
+        """Unknown keys are left out, so that a later release may add some."""
+        names = AddedToken.__annotations__.keys()
+        added = [{name: token[name] for name in names & token.keys()} for token in fields["added_tokens"]]
         return cls(
             size=int(fields["size"]),
             fingerprint=bytes.fromhex(fields["fingerprint"]).hex(),
-            added_tokens=tuple(from_known(AddedToken, token) for token in fields["added_tokens"]),
+            added_tokens=tuple(AddedToken(**token) for token in added),
             special_tokens=dict(fields["special_tokens"] or {}),
             start_tokens=tuple(map(int, fields["start_tokens"])),
             end_tokens=tuple(map(int, fields["end_tokens"])),
