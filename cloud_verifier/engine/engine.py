@@ -150,6 +150,7 @@ class Engine:
             cached += rows.start
             self._in_flight.remove(request)
             if not request.active:
+                request.may_park &= request not in plan.failures
                 self._return_cache(request)
             elif failure := plan.failures.get(request):
                 if failure.code in (Code.OVERLOADED, Code.UNAVAILABLE):  # Parked caches hold memory, or are lost.
@@ -170,13 +171,13 @@ class Engine:
         ready = [request for request in self.requests if request.ready and request not in self._in_flight]
         # Each stage of a pipeline gets its share of the requests, or the first pass would take them all.
         max_requests = min(backend.max_requests, -(-(len(ready) + len(self._in_flight)) // backend.stages))
-        decoding = any(request.lease and not request.backlog for request in ready)
+        decoding = any(request.lease and not request.to_prefill for request in ready)
         chunk = backend.chunk // (_SHARED_CHUNK if decoding else 1)
         room = backend.max_rows
         batch: Batch = {}
         for request in sorted(ready, key=attrgetter("last_pass")):
-            if (chunk or not request.backlog) and self._reserve_cache(request, now):
-                rows = request.plan(chunk)
+            if (chunk or not request.to_prefill) and self._reserve_cache(request, now):
+                rows = request.next_rows(chunk)
                 if not rows.tokens:  # A parked cache held all that it had to read.
                     continue
                 if len(rows.tokens) > room:

@@ -1,6 +1,6 @@
 """Fits a request's guesses to its grammar before a pass. The server runs this in other processes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from heapq import heappop, heappush
@@ -78,9 +78,8 @@ class Masker:
         matcher.commit(job.answer[len(matcher.tokens) :])
         return _chain(matcher, job.round) if job.round else self._tree(matcher, job)
 
-    def forget(self, requests: Iterable[int]) -> None:
-        for request in requests:
-            self._matchers.pop(request, None)
+    def forget(self, request: int) -> None:
+        self._matchers.pop(request, None)
 
     def _tree(self, matcher: Matcher, job: MaskJob) -> MaskedTree:
         """The likeliest allowed hints. A forced token is certain, and keeps the hints that hung under it."""

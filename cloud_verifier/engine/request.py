@@ -20,7 +20,7 @@ from sqs_core.wire.codec import Codec, type_of
 from sqs_core.wire.errors import Code, ProtocolError
 from sqs_core.wire.info import Info
 
-_MAX_UNSENT = 16  # Messages. A reader this far behind gets no passes until it catches up.
+MAX_UNSENT = 16  # Messages. A reader this far behind gets no passes until it catches up.
 _numbers = count()
 
 
@@ -71,17 +71,17 @@ class Request:
         self.strategy: Strategy = Rounds(opening, self.tokens) if opening.mode == m.Mode.ROUNDS else self._new_stream()
 
     @property
-    def backlog(self) -> int:
+    def to_prefill(self) -> int:
         """Tokens to prefill before the last one can be scored."""
         return len(self.tokens) - 1 - self.cached
 
     @property
     def wants_pass(self) -> bool:
-        return not self.finish and (self.strategy.can_decide or (self.backlog > 0 and not self._evicted))
+        return not self.finish and (self.strategy.can_decide or (self.to_prefill > 0 and not self._evicted))
 
     @property
     def ready(self) -> bool:
-        return self.wants_pass and len(self.unsent) < _MAX_UNSENT and (not self._lacks_masks or self.backlog > 0)
+        return self.wants_pass and len(self.unsent) < MAX_UNSENT and (not self._lacks_masks or self.to_prefill > 0)
 
     @property
     def max_hints(self) -> int:
@@ -125,14 +125,14 @@ class Request:
         else:
             strategy.take(message, now)
 
-    def plan(self, chunk: int) -> Rows:
+    def next_rows(self, chunk: int) -> Rows:
         """The rows of its next pass, with at most `chunk` of prefill, and as yet no hints."""
         assert self.lease is not None
         opening = self.opening
         strategy = self.strategy
-        backlog = self.backlog
-        scores = backlog <= chunk and strategy.can_decide and not self._lacks_masks
-        tokens = self.tokens[self.cached : self.cached + min(chunk, backlog) + scores]
+        to_prefill = self.to_prefill
+        scores = to_prefill <= chunk and strategy.can_decide and not self._lacks_masks
+        tokens = self.tokens[self.cached : self.cached + min(chunk, to_prefill) + scores]
         settings = opening.sampling, opening.prompt_length, opening.repeatable
         rows = Rows(self.lease.cache, self.tokens, self.cached, tokens, (), (), *settings)
         if scores:

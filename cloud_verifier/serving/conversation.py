@@ -9,7 +9,7 @@ from itertools import count
 from typing import get_args
 
 from cloud_verifier.engine.caches import Scope
-from cloud_verifier.engine.request import Request, read_open
+from cloud_verifier.engine.request import MAX_UNSENT, Request, read_open
 from cloud_verifier.serving.limits import Limits
 from cloud_verifier.serving.metrics import Metrics
 from cloud_verifier.serving.scheduler import Scheduler
@@ -132,7 +132,8 @@ class Conversation:
                 answer.admitted_at = None
             if message.finish:
                 self._record(self._answers.popleft(), message.finish.name.lower(), now)
-        self._scheduler.wake()  # A request that was too far ahead of its reader may run again.
+        if len(answer.unsent) == MAX_UNSENT - 1:  # It was too far ahead of its reader, and may run again.
+            self._scheduler.wake()
         return frame
 
     def expire(self, now: float) -> None:

@@ -41,10 +41,14 @@ class _Process:
         self.popen = Popen(_COMMAND, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=os.environ | _ENVIRONMENT)
         self.ask(setup)
 
-    def ask(self, message: object) -> Any:
-        assert self.popen and self.popen.stdin and self.popen.stdout
+    def tell(self, message: object) -> None:
+        assert self.popen and self.popen.stdin
         self.popen.stdin.write(pickle.dumps(message))
         self.popen.stdin.flush()
+
+    def ask(self, message: object) -> Any:
+        assert self.popen and self.popen.stdout
+        self.tell(message)
         return pickle.load(self.popen.stdout)
 
     def stop(self) -> None:
@@ -82,6 +86,9 @@ class MaskPool:
                 if request in process.requests:
                     process.requests.remove(request)
                     process.ended.append(request)
+                    if process in self._idle and not self._closed:
+                        self._idle.remove(process)
+                        self._give_back(process)
 
     def close(self) -> None:
         with self._changed:
@@ -101,8 +108,6 @@ class MaskPool:
             if (process := self._take(job.request)) is None:
                 return
             process.requests.add(job.request)
-            ended = process.ended
-            process.ended = []
         if process.popen is None or process.popen.poll() is not None:
             self._discard(process)
             _log.error("a process for grammars has stopped, or could not start")
@@ -110,7 +115,7 @@ class MaskPool:
             return
         started = time.monotonic()
         try:
-            result, seconds = process.ask((job, ended))
+            result, seconds = process.ask(job)
         except _BROKEN:
             seconds = time.monotonic() - started
             self._discard(process)
@@ -148,7 +153,11 @@ class MaskPool:
             self._give_back(process)
 
     def _give_back(self, process: _Process) -> None:
+        """An idle process holds nothing of a request that has ended."""
         with self._changed:
+            with suppress(*_BROKEN):  # Its next job finds that out.
+                while process.ended:
+                    process.tell(process.ended.pop())
             self._idle.append(process)
             self._changed.notify_all()
             if self._closed:

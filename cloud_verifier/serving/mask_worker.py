@@ -1,7 +1,7 @@
 """A process that does `MaskJob`s. Pickles come and go on its standard streams, and it ends with its input.
 
 First come the tokenizer, the vocabulary and a job's time limit, and None goes back when it is ready. Then each job
-comes with the requests to forget, and is answered by a `MaskedTree` or a reason, with the seconds that it took.
+is answered by a `MaskedTree` or a reason, with the seconds that it took. A number names a request to forget.
 """
 
 import faulthandler
@@ -29,13 +29,15 @@ def _serve() -> None:
         masker = Masker(tokenizer_json, vocabulary)
     _send(None)
     while True:
-        job, ended = pickle.load(sys.stdin.buffer)
+        if isinstance(job := pickle.load(sys.stdin.buffer), int):
+            if masker:
+                masker.forget(job)
+            continue
         started = time.process_time()
         faulthandler.dump_traceback_later(limit_s, exit=True)  # Its timer works while native code holds the GIL.
         result: MaskedTree | str
         try:
             masker = masker or Masker(tokenizer_json, vocabulary)
-            masker.forget(ended)
             result = masker.run(job)
         except InputError as error:
             result = str(error)

@@ -44,7 +44,8 @@ class Scheduler:
         """Start a request. `changed` is set whenever it has unsent messages."""
         with self._lock:
             for old in list(self._active):
-                if (old.scope.key, old.opening.request_id) == (scope.key, opening.request_id):
+                same_caller = (old.scope.key, old.opening.scope) == (scope.key, opening.scope)
+                if same_caller and old.opening.request_id == opening.request_id:
                     self.end(old, ProtocolError(Code.REPLACED, "the request was resumed on another socket"), park=True)
             engine = self._choose_rank(opening, scope)
             request = engine.admit(opening, scope)

@@ -144,6 +144,8 @@ def test_a_malformed_frame_closes_the_socket(site, under_way):
 def test_a_request_resumed_elsewhere_leaves_its_old_socket_of_use(site):
     old = site.connect()
     old.hold(request_id=77)
+    site.connect().hold(request_id=77, scope=5)  # Another caller's, who may have read the id in a log.
+    assert site.metric("sqs_active_requests") == 2
     site.connect().hold(request_id=77)
     assert old.answer()[-1].code == Code.REPLACED
     assert len(old.text()) == 6

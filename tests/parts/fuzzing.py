@@ -85,7 +85,7 @@ class SteppedScheduler(Scheduler):
                 request.take_masks(MASKER.run(job))
             except InputError as error:
                 self.end(request, ProtocolError(Code.INVALID_REQUEST, str(error)))
-            MASKER.forget([job.request])
+            MASKER.forget(job.request)
         if plan := engine.plan(0):
             plan.run()
             engine.commit(plan, 1, 0)
