@@ -9,11 +9,11 @@ from zipfile import BadZipFile
 import numpy as np
 from numpy.typing import NDArray
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.progress import track
 
 from sqs_bench import machine
 from sqs_core.errors import InputError
-from sqs_core.plumbing.terminal import note, printable
+from sqs_core.plumbing.terminal import note
 
 Record = dict[str, Any]
 
@@ -23,13 +23,12 @@ class Journal:
         """Measurements are kept only if they were made with the same `settings` on the same kind of machine."""
         self.folder = folder
         self._path = folder / "journal.jsonl"
-        self._records: dict[str, Record] = {}
         heading = json.dumps({**settings, "machine": machine.describe()}, sort_keys=True, default=str)
         lines = self._path.read_text(encoding="utf-8").split("\n")[:-1] if self._path.exists() and not fresh else []
         if lines[1:] and lines[0] != heading:
             raise InputError(f"{folder} holds a benchmark with other settings: name another with -o, or pass --fresh")
         try:
-            self._records = dict(json.loads(line) for line in lines[1:])
+            self._records: dict[str, Record] = dict(json.loads(line) for line in lines[1:])
         except ValueError:
             raise InputError(f"{self._path} is damaged: pass --fresh to start again") from None
         folder.mkdir(parents=True, exist_ok=True)
@@ -71,18 +70,9 @@ class Journal:
         if done := len(tasks) - len(waiting):
             note(f"Resuming: {done} of {len(tasks)} measurements are in {self._path}")
         console = Console(stderr=True)
-        columns = (
-            BarColumn(),
-            MofNCompleteColumn(),
-            TimeRemainingColumn(),
-            TextColumn("{task.description}", markup=False),
-        )
-        # Drawn only between tasks, so that it takes no time from them.
-        with Progress(*columns, console=console, auto_refresh=False, disable=not console.is_terminal) as bar:
-            row = bar.add_task("", total=len(tasks), completed=done)
-            for number, (name, task) in enumerate(waiting, done):
-                bar.update(row, description=printable(name), completed=number, refresh=True)
-                if not console.is_terminal:
-                    note(f"[{number + 1}/{len(tasks)}] {name}")
-                self[name] = await task()
-            bar.update(row, description="", completed=len(tasks), refresh=True)
+        # The bar is drawn only between tasks, so that it takes no time from them.
+        shown = track(waiting, "Measuring", console=console, auto_refresh=False, disable=not console.is_terminal)
+        for number, (name, task) in enumerate(shown, done + 1):
+            if not console.is_terminal:
+                note(f"[{number}/{len(tasks)}] {name}")
+            self[name] = await task()

@@ -47,11 +47,11 @@ async def _running(arguments: Sequence[str], cores: Collection[int]) -> AsyncIte
     try:
         pin(process.pid, cores)
         url = await _ready(process.stderr)
-        discarding = asyncio.create_task(_discard(process.stderr))
+        draining = asyncio.create_task(process.stderr.read())  # A full pipe would stop the verifier.
         try:
             yield url
         finally:
-            discarding.cancel()
+            draining.cancel()
     finally:
         with suppress(ProcessLookupError):
             process.kill()
@@ -67,11 +67,6 @@ async def _ready(log: asyncio.StreamReader) -> str:
         if line.startswith("Exporting"):
             note(line)
     raise ModelError("the verifier ended before it was ready: run sqs-cloud by itself to see why")
-
-
-async def _discard(log: asyncio.StreamReader) -> None:
-    while await log.read(1 << 16):
-        pass
 
 
 async def fetch_target(url: str) -> Target:

@@ -33,10 +33,7 @@ def step(model: str, threads: int, contexts: list[int], **flags: Any) -> None:
     """
     common.need_plots()
     from sqs_bench import machine
-    from sqs_bench.experiments.engines import LlamaCpp, Optimum, TimedDecoder, TimedEngine
-    from sqs_bench.experiments.step import HINTS, ROWS, TUNED, Step
-    from sqs_core.model.decoder import Decoder
-    from sqs_core.model.hinting import open_hint_decoder
+    from sqs_bench.experiments.step import ROWS, LlamaCpp, Optimum, Step, TimedEngine
     from sqs_core.model.store import obtain
 
     if bool(flags["llama_bench"]) != bool(flags["gguf"]):
@@ -45,15 +42,11 @@ def step(model: str, threads: int, contexts: list[int], **flags: Any) -> None:
     if max(contexts) + max(ROWS) > (longest := bundle.manifest.context):
         raise InputError(f"{model} has a context of {longest}: pass --contexts of at most {longest - max(ROWS)}")
     machine.pin(os.getpid(), machine.cores()[-threads:])
-    decoder = Decoder(bundle, provider="cpu", threads=threads)
-    engines: dict[str, TimedEngine] = {TUNED: TimedDecoder(decoder)}
+    engines: dict[str, TimedEngine] = {}
     if flags["optimum"]:
         engines["optimum"] = Optimum(flags["optimum"], threads)
     if flags["gguf"]:
         engines["llama.cpp"] = LlamaCpp(flags["llama_bench"], flags["gguf"], threads)
-    hints = open_hint_decoder(bundle, lambda: decoder, provider="cpu", threads=threads)
-    engines[HINTS] = TimedDecoder(hints)
-    repeats = flags["repeats"] or (2 if flags["quick"] else 5)
-    plan = Step(bundle, decoder, engines, contexts, min(64, longest), threads, repeats, hints.description)
+    plan = Step(bundle, engines, contexts, threads, flags["repeats"] or (2 if flags["quick"] else 5))
     peers = {name: flags[name] for name in ("optimum", "llama_bench", "gguf")}
     common.conduct(flags, {"weights": bundle.manifest.files["weights"].sha256, "threads": threads, **peers}, plan.run)

@@ -19,8 +19,6 @@ from sqs_core.errors import SqsError
 BASELINE = "cloud"
 NO_DRAFT = "auto, no draft"
 
-# Two replays that mostly sleep may share a core. From this pass up, one's work is under 1% of the other's time.
-_OVERLAP_FROM_MS = 20
 _SETTLE_S = 0.1  # For the draft to end the step that it was in when its answer ended.
 
 
@@ -82,15 +80,9 @@ class _ComparisonRun:
         if self._current != (repeat, line):
             await self._set_up(line)
             self._current = repeat, line
-        overlap = line.pass_time is not None and line.pass_time.pass_ms >= _OVERLAP_FROM_MS and NO_DRAFT in plan.schemes
-        overlap &= plan.prompts[seed].json_schema is None  # One verifier's masks would slow the other.
-        order = [scheme for scheme in plan.schemes if not (overlap and scheme == NO_DRAFT)]
-        turn = (list(plan.prompts).index(seed) + repeat) % len(order)  # Each goes first as often: drift favours none.
-        runs = []
-        for scheme in [*order[turn:], *order[:turn]]:
-            runs += (
-                await self._run_draftless(seed) if overlap and scheme == BASELINE else [await self._run(scheme, seed)]
-            )
+        # Each goes first as often, so drift favours none.
+        turn = (list(plan.prompts).index(seed) + repeat) % len(plan.schemes)
+        runs = [await self._run(scheme, seed) for scheme in (*plan.schemes[turn:], *plan.schemes[:turn])]
         if line.pass_time and any(run["token_ids"] != runs[0]["token_ids"] for run in runs):
             raise SqsError(f"the schemes gave different replayed texts for prompt {seed + 1}, which is a bug in sqs-sd")
         record: Record = {"runs": [run | {"line": line.name} for run in runs], "peers": {}}
@@ -104,28 +96,15 @@ class _ComparisonRun:
         await self._stack.aclose()
         for name in self._plan.schemes:
             url = await self._stack.enter_async_context(self._rig.verifier(line.pass_time))
-            edge = self._rig.edge(url, line.link, scheme_of(name), drafts=uses_draft(name))
+            edge = self._rig.edge(url, line.link, _scheme_of(name), drafts=_uses_draft(name))
             self._edges[name] = await self._stack.enter_async_context(edge)
 
-    async def _run(self, name: str, seed: int, started: asyncio.Event | None = None) -> Run:
-        options = {**self._plan.options, "scheme": scheme_of(name), "seed": seed}
-        show = (lambda _: started.set()) if started else None
-        run = await self._edges[name].run(self._plan.prompts[seed], show, **options)
-        if uses_draft(name):
+    async def _run(self, name: str, seed: int) -> Run:
+        options = {**self._plan.options, "scheme": _scheme_of(name), "seed": seed}
+        run = await self._edges[name].run(self._plan.prompts[seed], **options)
+        if _uses_draft(name):
             await asyncio.sleep(_SETTLE_S)
         return run | {"scheme": name, "seed": seed}
-
-    async def _run_draftless(self, seed: int) -> list[Run]:
-        """The baseline has the machine to itself until its first token, and `NO_DRAFT` starts then."""
-        started = asyncio.Event()
-        baseline = asyncio.create_task(self._run(BASELINE, seed, started))
-        baseline.add_done_callback(lambda _: started.set())
-        try:
-            await started.wait()
-            other = await self._run(NO_DRAFT, seed)
-            return [await baseline, other]
-        finally:
-            baseline.cancel()
 
     async def _run_peers(self, seed: int) -> dict[str, Record]:
         """They apply no chat template, so they get the prompt as the target sees it."""
@@ -144,9 +123,9 @@ class _ComparisonRun:
         return records
 
 
-def scheme_of(name: str) -> str:
+def _scheme_of(name: str) -> str:
     return "auto" if name == NO_DRAFT else name
 
 
-def uses_draft(name: str) -> bool:
+def _uses_draft(name: str) -> bool:
     return name not in (BASELINE, NO_DRAFT)

@@ -1,43 +1,130 @@
 """What one pass of a model costs, beside the limit that memory bandwidth sets and beside other engines."""
 
+import json
 import math
-from collections.abc import Mapping, Sequence
+import subprocess
+import time
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import onnx
+import onnxruntime as ort
 
 from edge_runtime.options import Options
-from sqs_bench.experiments.engines import TimedEngine, timed
 from sqs_bench.journal import Journal, Record
 from sqs_bench.report import BenchmarkReport, Section, plots
+from sqs_bench.summary import where
+from sqs_core.errors import InputError, ModelError
 from sqs_core.method.lattice import Proposal, quantise
 from sqs_core.method.sampling import distribution
 from sqs_core.model.bundle import Bundle
+from sqs_core.model.cache import HostCache, capacity_for
 from sqs_core.model.decoder import Decoder
+from sqs_core.model.hinting import HintDecoder, open_hint_decoder
 from sqs_core.wire import messages as m
 from sqs_core.wire.codec import Codec
 
 ROWS = (1, 2, 4, 8)
-TUNED = "sqs-sd"
-HINTS = "sqs-sd, hints"
+_TUNED = "sqs-sd"
+_HINTS = "sqs-sd, hints"
 _SCHEMES = ("c-sqs", "k-sqs", "qs")
+_REPEATS = 3
 
 
-@dataclass(frozen=True)
+def timed(task: Callable[[], object], repeats: int = _REPEATS) -> float:
+    """The median of a few runs, in seconds."""
+    seconds = []
+    for _ in range(repeats):
+        started = time.perf_counter()
+        task()
+        seconds.append(time.perf_counter() - started)
+    return median(seconds)
+
+
+class TimedEngine(Protocol):
+    def passes(self, context: int, sizes: Sequence[int]) -> list[float]:
+        """Seconds for a pass of each number of rows, after `context` tokens."""
+
+
+class _TimedDecoder:
+    def __init__(self, decoder: Decoder | HintDecoder) -> None:
+        self._decoder = decoder
+        self._cache = decoder.open()
+
+    def passes(self, context: int, sizes: Sequence[int]) -> list[float]:
+        cache = self._cache
+        cache.resize(capacity_for(context + max(sizes), self._decoder.context))
+        assert isinstance(cache, HostCache)
+        cache.buffer[...] = 0.01  # What the cache holds does not change the time, but untouched pages would.
+
+        def run(rows: int) -> None:
+            cache.length = context
+            self._decoder.run(cache, [1] * rows, rows if rows <= 8 else 1)
+            cache.length = 0
+
+        run(1)
+        return [timed(lambda: run(rows), _REPEATS if rows <= 8 else 1) for rows in sizes]  # noqa: B023
+
+
+class Optimum:
+    """A decoder from `optimum-cli export onnx --task text-generation-with-past`, run as optimum runs it."""
+
+    def __init__(self, folder: Path, threads: int) -> None:
+        if not (path := folder / "model.onnx").is_file():
+            raise InputError(f"{folder} has no model.onnx: --optimum takes the folder that optimum-cli wrote")
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = threads
+        self._session = ort.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+
+    def passes(self, context: int, sizes: Sequence[int]) -> list[float]:
+        seconds = []
+        for rows in sizes:
+            known = {
+                "input_ids": np.ones((1, rows), np.int64),
+                "attention_mask": np.ones((1, context + rows), np.int64),
+                "position_ids": np.arange(context, context + rows, dtype=np.int64)[None],
+            }
+            feeds = {
+                each.name: known[each.name]
+                if each.name in known
+                else np.full((1, each.shape[1], context, each.shape[3]), 0.01, np.float32)
+                for each in self._session.get_inputs()
+            }
+            seconds.append(timed(lambda: self._session.run(None, feeds)))  # noqa: B023
+        return seconds
+
+
+class LlamaCpp:
+    def __init__(self, program: Path, gguf: Path, threads: int) -> None:
+        self._command = [str(program.resolve()), "-m", str(gguf), *f"-t {threads} -o json -n 0 -r 3".split()]
+
+    def passes(self, context: int, sizes: Sequence[int]) -> list[float]:
+        shape = ["-d", str(context), "-p", ",".join(map(str, sizes))]
+        done = subprocess.run([*self._command, *shape], capture_output=True, text=True, errors="replace", check=False)
+        try:
+            by_rows = {test["n_prompt"]: median(test["samples_ns"]) / 1e9 for test in json.loads(done.stdout)}
+            return [by_rows[rows] for rows in sizes]
+        except (ValueError, KeyError, TypeError):
+            raise ModelError(f"llama-bench failed: {done.stderr[-300:] or 'it printed no timings'}") from None
+
+
 class Step:
-    bundle: Bundle
-    decoder: Decoder
-    engines: Mapping[str, TimedEngine]  # The tuned graph first.
-    contexts: Sequence[int]
-    prefill: int
-    threads: int
-    repeats: int
-    hint_description: str
+    def __init__(
+        self, bundle: Bundle, peers: Mapping[str, TimedEngine], contexts: Sequence[int], threads: int, repeats: int
+    ) -> None:
+        self.bundle = bundle
+        self.contexts = contexts
+        self.prefill = min(64, bundle.manifest.context)
+        self.threads = threads
+        self.repeats = repeats
+        self.decoder = Decoder(bundle, provider="cpu", threads=threads)
+        self.hints = open_hint_decoder(bundle, lambda: self.decoder, provider="cpu", threads=threads)
+        self.engines = {_TUNED: _TimedDecoder(self.decoder), **peers, _HINTS: _TimedDecoder(self.hints)}
 
     async def run(self, journal: Journal) -> BenchmarkReport:
         """Each round times everything once, so that a slow spell of the machine falls on all engines."""
@@ -61,22 +148,22 @@ class Step:
         return {"bytes_per_s": _bandwidth(self.threads), "sqs_s": costs}
 
     def _report(self, records: Sequence[Record]) -> BenchmarkReport:
-        def medians(engine: str, context: int) -> list[float]:
-            own = [
-                each["seconds"] for each in records if (each.get("engine"), each.get("context")) == (engine, context)
-            ]
-            return [median(column) for column in zip(*own, strict=True)]
-
         beside = [each for each in records if "sqs_s" in each]
+        timings = [each for each in records if "engine" in each]
+
+        def medians(engine: str, context: int) -> list[float]:
+            seconds = [each["seconds"] for each in where(timings, engine=engine, context=context)]
+            return [median(column) for column in zip(*seconds, strict=True)]
+
         bandwidth = median(each["bytes_per_s"] for each in beside)
         limit_s = _bytes_read(self.bundle) / bandwidth
-        step_s = medians(TUNED, self.contexts[0])[0]
+        step_s = medians(_TUNED, self.contexts[0])[0]
         passes: list[dict[str, Any]] = [
             {
                 "engine": engine,
                 "context": context,
                 "seconds": medians(engine, context),
-                "ratio": [a / b for a, b in zip(medians(engine, context), medians(TUNED, context), strict=True)],
+                "ratio": [a / b for a, b in zip(medians(engine, context), medians(_TUNED, context), strict=True)],
                 "prefill_s": medians(engine, 0)[0],
             }
             for context in self.contexts
@@ -92,7 +179,7 @@ class Step:
         sections = [
             Section(
                 "A pass, in ms",
-                f"Medians of {self.repeats} interleaved runs. In brackets: times as long as {TUNED}.",
+                f"Medians of {self.repeats} interleaved runs. In brackets: times as long as {_TUNED}.",
                 [self._pass_row(row) for row in passes],
                 {"passes": plots.lines([panel])},
             ),
@@ -107,14 +194,14 @@ class Step:
         facts = {
             "model": f"{manifest.source} in {manifest.precision}",
             "threads": str(self.threads),
-            "hints": self.hint_description,
+            "hints": self.hints.description,
         }
         data = {"passes": passes, "limit_s": limit_s, "sqs_s": sqs_s, "records": records}
         return BenchmarkReport("What a pass costs", facts, sections, data)
 
     def _pass_row(self, row: Mapping[str, Any]) -> dict[str, str]:
         cells = {
-            f"{rows} row{'s' * (rows > 1)}": f"{1000 * seconds:.1f}" + f" ({ratio:.2f}×)" * (row["engine"] != TUNED)
+            f"{rows} row{'s' * (rows > 1)}": f"{1000 * seconds:.1f}" + f" ({ratio:.2f}×)" * (row["engine"] != _TUNED)
             for rows, seconds, ratio in zip(ROWS, row["seconds"], row["ratio"], strict=True)
         }
         prefill = {f"prefill of {self.prefill}": f"{1000 * row['prefill_s']:.0f}"}

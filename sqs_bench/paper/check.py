@@ -13,7 +13,7 @@ from sqs_bench.paper.plan import C_SQS, K_SQS, QS, Setting, StudyCosts
 from sqs_bench.paper.recording import entries, request, texts_of
 from sqs_bench.paper.rounds import ExpectedRounds
 from sqs_bench.paper.scoring import score
-from sqs_bench.paper.study import OUR_BITS, Latency, Study
+from sqs_bench.paper.study import OUR_BITS, Study
 from sqs_bench.replay.pass_time import PassTime
 from sqs_bench.rig import LinkedEdge, Rig, assemble
 from sqs_bench.summary import Estimate, estimate, per
@@ -47,7 +47,7 @@ class Checked:
     recorded: float  # The estimate on the recording, at the same costs.
 
 
-def cases(study: Study) -> list[Case]:
+def _cases(study: Study) -> list[Case]:
     """One of each scheme, from the hottest text on the thinnest link to the coolest on the widest."""
     plan = study.plan
     links = sorted(plan.links.items(), key=lambda item: item[1].up_kbit)
@@ -66,7 +66,7 @@ def cases(study: Study) -> list[Case]:
 
 async def check(study: Study, journal: Journal) -> list[Checked]:
     plan = study.plan
-    chosen = cases(study)
+    chosen = _cases(study)
     count = min(_PROMPTS, len(plan.prompts))
     names = {(case, index): _name(case, plan.budget, index) for index in range(count) for case in chosen}
     if any(name not in journal for name in names.values()):
@@ -114,15 +114,12 @@ async def _compare(study: Study, decoder: Decoder, case: Case, runs: Sequence[Re
         round(median(run[name] for run in runs), 2) for name in ("step_ms", "pass_ms", "row_ms")
     )
     costs = StudyCosts(step_ms, PassTime(pass_ms, row_ms))
-
-    def latency(rounds: ExpectedRounds) -> Latency:
-        return Latency(1000 * rounds.seconds(costs.timing(case.link)), rounds.decoded, rounds.passes, case.length)
-
+    timing = costs.timing(case.link)
     recording = study.recordings[case.temperature]
     written = replace(recording, prompts=recording.prompts[: len(runs)], texts=texts_of([r["answer"] for r in runs]))
     view, scores = await score(decoder, written, [case.setting])
     own = scores[case.setting]
-    estimated = latency(ExpectedRounds(own.accepted, own.bits, view.foreseen, case.length, study.plan.budget))
-    recorded = latency(study.rounds(case.setting, case.temperature, OUR_BITS, case.length))
+    estimated = ExpectedRounds(own.accepted, own.bits, view.foreseen, case.length, study.plan.budget).latency(timing)
+    recorded = study.rounds(case.setting, case.temperature, OUR_BITS, case.length).latency(timing)
     ratio = estimate(estimated.runs, "ms", "decoded", runs)
     return Checked(case, len(runs), costs, per(runs, "ms", "decoded"), estimated.per_token, ratio, recorded.per_token)

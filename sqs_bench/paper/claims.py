@@ -85,11 +85,7 @@ def on_rejections(study: Study) -> list[Claim]:
     return claims
 
 
-def cells(study: Study) -> list[Cell]:
-    return [_cell(study, temperature, link) for temperature in study.plan.temperatures for link in study.plan.sweep]
-
-
-def _cell(study: Study, temperature: float, link: Profile) -> Cell:
+def cell(study: Study, temperature: float, link: Profile) -> Cell:
     plan = study.plan
     rounds_ms = {
         coding: {

@@ -18,6 +18,8 @@ from sqs_bench.simulation.draft import SimulatedDraft
 from sqs_bench.simulation.run import Simulation
 from sqs_core.model.shortlist import Shortlist
 
+_PROMPTS = 50  # A simulation costs far more than an expectation.
+
 
 class _RecordedDraft(SimulatedDraft):
     """Off the recorded text it has a row of another prompt, which is as confident as a real one and of no use."""
@@ -41,12 +43,12 @@ class _RecordedDraft(SimulatedDraft):
         return (self._index + 1 + other % max(1, prompts - 1)) % prompts, position
 
 
-async def simulate(recording: Recording, view: DraftView, timing: Timing, prompts: int) -> Record:
-    """The first `prompts`, each on a verifier that has seen no other text."""
+async def simulate(recording: Recording, view: DraftView, timing: Timing) -> Record:
+    """The first prompts, each on a verifier that has seen no other text."""
     texts = recording.texts
     length = texts.tokens.shape[1]
     runs = []
-    for index, prompt in enumerate(recording.prompts[:prompts]):
+    for index, prompt in enumerate(recording.prompts[:_PROMPTS]):
         seed = recording.seed + index
         tops = texts.top_tokens[index, :, :TOP].tolist(), texts.top_logprobs[index, :, :TOP].tolist()
         answer = RecordedAnswer(BenchPrompt("", "", raw=True), seed, prompt, texts.tokens[index].tolist(), *tops)

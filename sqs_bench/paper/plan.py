@@ -95,8 +95,8 @@ class StudyPlan:
             *([setting(OWN, self.sparsifier, self.sparsifier)] if self.sparsifier else ()),
         ]
 
-    def family(self, *names: str) -> list[Setting]:
-        return [setting for setting in self.settings if setting.family in names]
+    def family(self, name: str) -> list[Setting]:
+        return [setting for setting in self.settings if setting.family == name]
 
     @property
     def sweep(self) -> list[Profile]:

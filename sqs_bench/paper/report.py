@@ -1,7 +1,6 @@
 """The tables of `sqs-bench paper`."""
 
 from collections.abc import Sequence
-from dataclasses import asdict
 from typing import Any
 
 from sqs_bench.paper import claims, figures
@@ -22,8 +21,7 @@ def report(study: Study, checked: Sequence[Checked]) -> BenchmarkReport:
     info = study.recordings[plan.temperatures[0]].info
     draft = obtain(plan.pair.draft).manifest
     verdicts = [*claims.on_latency(study), *claims.on_rejections(study)]
-    cells = claims.cells(study)
-    points = _points(study)
+    cells = [claims.cell(study, t, link) for t in plan.temperatures for link in plan.sweep]
     pair = " for ".join(name.replace("\\", "/").rpartition("/")[2] for name in (draft.source, info.model))
     method = (
         f"A reconstruction, on {len(plan.prompts)} prompts and {len(plan.prompts) * plan.max_tokens} positions a "
@@ -36,9 +34,6 @@ def report(study: Study, checked: Sequence[Checked]) -> BenchmarkReport:
         Section("Rejections, our bits and the paper's bits, for each token tested", table=_settings_table(study)),
         Section("Theorem 1: expected rejections for each token tested, and their bound", table=_theorem_1(study)),
         Section("Theorem 2: mean dropped mass with β carried on, and its bound", table=_theorem_2(study)),
-        Section(
-            "Every point", table=[{name: _text(value) for name, value in row.items()} for row in points], folded=True
-        ),
     ]
     if checked:
         sections.append(Section("The estimate against live runs, in ms a token", table=list(map(_check_row, checked))))
@@ -50,7 +45,7 @@ def report(study: Study, checked: Sequence[Checked]) -> BenchmarkReport:
         "seed": str(plan.seed),
         **{f"link {name}": describe(link) for name, link in plan.links.items()},
     }
-    data = {"claims": verdicts, "map": cells, "points": points, "check": [asdict(each) for each in checked]}
+    data = {"claims": verdicts, "map": cells, "points": _points(study), "check": checked}
     return BenchmarkReport("The paper's experiments", facts, sections, data, _advice(cells))
 
 
@@ -163,7 +158,3 @@ def _points(study: Study) -> list[dict[str, Any]]:
         for t in plan.temperatures
         for setting in plan.settings
     ]
-
-
-def _text(value: object) -> str:
-    return f"{value:.4g}" if isinstance(value, float) else str(value)

@@ -1,5 +1,6 @@
 """The expected course of SQS rounds over a recorded text, summed over every way in which they could fall."""
 
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,29 @@ from numpy.typing import NDArray
 
 from edge_runtime.drafting.timing import DRAFT_ROW, FRAME_OVERHEAD, Timing
 from sqs_bench.paper.scoring import Grid
+from sqs_bench.summary import Runs
 
 _HEADER_BYTES = FRAME_OVERHEAD + 3.5  # With a `Draft`'s own fields, and its mean padding.
 _WIDTH = 4  # Rows in a step that runs ahead of a verdict.
 _SHARE_AHEAD = 0.5  # Of those steps, the share that deepens the branch which comes true. Fitted to `Simulation`.
+
+
+@dataclass(frozen=True)
+class Latency:
+    """Expected figures for each prompt, from its first token on."""
+
+    ms: Grid
+    decoded: Grid
+    passes: Grid
+    length: int  # Of a round.
+
+    @property
+    def per_token(self) -> float:
+        return float(self.ms.sum() / max(self.decoded.sum(), 1e-9))
+
+    @property
+    def runs(self) -> Runs:
+        return [{"ms": ms, "decoded": decoded} for ms, decoded in zip(self.ms, self.decoded, strict=True)]
 
 
 class ExpectedRounds:
@@ -41,13 +61,11 @@ class ExpectedRounds:
             starts[:, start + 1 : start + length + 2] += starts[:, start, None] * exactly[:, start]
         starts[:, 0] = 0
         self._starts = starts[:, :positions]  # The probability that a round other than the first starts here.
+        self._length = length
+        self._decoded = positions - np.minimum(at_least[:, 0].sum(axis=1), positions)  # [prompts]
 
-        self.length = length
-        self.decoded = positions - np.minimum(at_least[:, 0].sum(axis=1), positions)  # [prompts], as is the next.
-        self.passes = self._starts.sum(axis=1)
-
-    def seconds(self, timing: Timing) -> NDArray[np.float64]:
-        """For each prompt. Frames leave, and the draft runs ahead, much as in `RoundDrafter`."""
+    def latency(self, timing: Timing) -> Latency:
+        """Frames leave, and the draft runs ahead, much as in `RoundDrafter`."""
         ahead = self._foreseen * self._steps_ahead(timing)
         header = _HEADER_BYTES * timing.byte
         unsent = np.zeros(self._count.shape)  # In seconds of the uplink.
@@ -59,7 +77,7 @@ class ExpectedRounds:
             unsent[leaves] = 0
         arrives = np.maximum(link_free, np.maximum(self._steps - ahead, 0) * timing.step) + header + unsent
         each = arrives + timing.round_trip + timing.target_pass + self._count * timing.row
-        return np.asarray((self._starts * each).sum(axis=1))
+        return Latency(1000 * (self._starts * each).sum(axis=1), self._decoded, self._starts.sum(axis=1), self._length)
 
     def _steps_ahead(self, timing: Timing) -> NDArray[np.float64]:
         """How many of a round's steps have run already, if the edge foresaw the last verdict's token."""

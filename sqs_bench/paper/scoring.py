@@ -18,7 +18,7 @@ from sqs_core.method.noise import position_keys
 from sqs_core.method.sampling import Floats, Ids, Sampling, distribution
 from sqs_core.method.sparsify import Sparsifier, TopK, checked_select, dropped_mass
 from sqs_core.model.decoder import Decoder
-from sqs_core.model.shortlist import Shortlist, shortlist
+from sqs_core.model.shortlist import shortlist
 from sqs_core.wire.combinatorial import paper_bits, proposal_bits
 
 Grid = NDArray[Any]  # [prompts, positions]
@@ -55,35 +55,34 @@ async def score(
     """Each prompt meets a new sparsifier, as a request does, except in the family that carries β on."""
     texts = recording.texts
     length = texts.tokens.shape[1]
+    sampling = Sampling(recording.temperature)
     options = {setting: Options.given(setting.options) for setting in settings}
     carried = {setting: options[setting].chosen_sparsifier() for setting in settings if setting.family == CARRIED}
-    figures: dict[Setting, list[list[tuple[float, ...]]]] = {setting: [] for setting in settings}
+    figures: dict[Setting, list[tuple[float, ...]]] = {setting: [] for setting in settings}
     views = []
     for index, prompt in enumerate(recording.prompts):
         answer = texts.tokens[index].tolist()
         draft = WholeDraft(decoder, recording.info.vocabulary.size)
         logits = draft.run(prompt + answer[:-1], length, False, None)
-        sparsifiers = {
-            each: carried[each] if each in carried else options[each].chosen_sparsifier() for each in settings
-        }
+        sparsifiers = carried | {each: options[each].chosen_sparsifier() for each in settings if each not in carried}
         mismatch = []
-        for rows in figures.values():
-            rows.append([])
         for position, token in enumerate(answer):
             at = index, position
             listed = np.isfinite(texts.top_logprobs[at])
             target = target_logits(texts.top_tokens[at][listed], texts.top_logprobs[at][listed], logits[position])
             target[token] = texts.logprobs[at]
-            p = distribution(target, recording.sampling)
-            q = distribution(logits[position], recording.sampling)
+            p = distribution(target, sampling)
+            q = distribution(logits[position], sampling)
             mismatch.append(1 - float(np.minimum(p, q).sum()))
             for setting, sparsifier in sparsifiers.items():
-                figures[setting][-1].append(score_position(sparsifier, options[setting].resolution, q, p, token))
+                figures[setting].append(score_position(sparsifier, options[setting].resolution, q, p, token))
         likeliest = shortlist(logits.astype(np.float32, copy=False))
         keys = position_keys(recording.seed + index, len(prompt), length)
-        views.append((mismatch, _foreseen(likeliest, recording.sampling, keys, answer), *likeliest))
+        guesses = guess(likeliest, sampling, keys)
+        foreseen = [token in list(ranked)[:_FORESEEN] for token, ranked in zip(answer, guesses, strict=True)]
+        views.append((mismatch, foreseen, *likeliest))
         await asyncio.sleep(0)  # Ctrl-C is taken here.
-    scores = {setting: Scores(*np.moveaxis(np.array(rows), -1, 0)) for setting, rows in figures.items()}
+    scores = {setting: Scores(*np.array(rows).T.reshape(-1, *texts.tokens.shape)) for setting, rows in figures.items()}
     return DraftView(*map(np.array, zip(*views, strict=True))), scores
 
 
@@ -121,8 +120,3 @@ def target_logits(ids: Ids, logprobs: Floats, draft_logits: Floats) -> Floats:
         logits: Floats = np.log(shares)
     logits[ids] = logprobs
     return logits
-
-
-def _foreseen(rows: Shortlist, sampling: Sampling, keys: Sequence[int], tokens: Sequence[int]) -> list[bool]:
-    guesses = guess(rows, sampling, keys)
-    return [token in list(ranked)[:_FORESEEN] for token, ranked in zip(tokens, guesses, strict=True)]

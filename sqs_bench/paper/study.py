@@ -1,19 +1,19 @@
 """Gathers the recordings and their scores, and works out any setting's latency on any link."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
 from functools import cache, partial
 from itertools import product
 
 import numpy as np
 
-from sqs_bench.journal import Journal, Record
+from sqs_bench.journal import Journal
 from sqs_bench.links import Profile
 from sqs_bench.paper import hints
 from sqs_bench.paper.plan import OWN, Setting, StudyPlan
 from sqs_bench.paper.recording import Recording, record
-from sqs_bench.paper.rounds import ExpectedRounds
-from sqs_bench.paper.scoring import DraftView, Grid, Scores, score
+from sqs_bench.paper.rounds import ExpectedRounds, Latency
+from sqs_bench.paper.scoring import DraftView, Scores, score
 from sqs_bench.summary import Runs
 from sqs_core.model.decoder import Decoder
 from sqs_core.model.store import obtain
@@ -22,49 +22,23 @@ from sqs_core.plumbing.terminal import note
 PAPER_BITS = "the paper's bits"
 OUR_BITS = "our bits"
 CODINGS = PAPER_BITS, OUR_BITS
-HINTED_PROMPTS = 50  # A simulation costs far more than an expectation.
 
 
-@dataclass(frozen=True)
-class Latency:
-    """Expected figures for each prompt, from its first token on."""
-
-    ms: Grid
-    decoded: Grid
-    passes: Grid
-    length: int  # Of a round.
-
-    @property
-    def per_token(self) -> float:
-        return float(self.ms.sum() / max(self.decoded.sum(), 1e-9))
-
-    @property
-    def runs(self) -> Runs:
-        return [{"ms": ms, "decoded": decoded} for ms, decoded in zip(self.ms, self.decoded, strict=True)]
-
-
+@dataclass
 class Study:
-    def __init__(
-        self,
-        plan: StudyPlan,
-        recordings: Sequence[Recording],
-        views: Mapping[float, DraftView],
-        scores: Mapping[tuple[Setting, float], Scores],
-    ) -> None:
-        self.plan = plan
-        self.recordings = {recording.temperature: recording for recording in recordings}
-        self.views = views
-        self.scores = scores
-        self.hints: dict[tuple[float, Profile], Runs] = {}
-        self._latencies: dict[tuple[Setting, float, str, Profile], Latency] = {}
+    plan: StudyPlan
+    recordings: Mapping[float, Recording]  # By temperature, as are the next three.
+    views: dict[float, DraftView] = field(default_factory=dict)
+    scores: dict[tuple[Setting, float], Scores] = field(default_factory=dict)
+    hints: dict[tuple[float, Profile], Runs] = field(default_factory=dict)
+    _latencies: dict[tuple[Setting, float, str, Profile], Latency] = field(default_factory=dict)
 
     def latency(self, setting: Setting, temperature: float, coding: str, link: Profile) -> Latency:
         """At the best of the plan's lengths of round."""
         if (setting, temperature, coding, link) not in self._latencies:
             choices = [self.rounds(setting, temperature, coding, length) for length in self.plan.lengths]
             for each in {link, *self.plan.links.values(), *self.plan.sweep}:  # They share the work on `choices`.
-                timing = self.plan.costs.timing(each)
-                options = [Latency(1000 * r.seconds(timing), r.decoded, r.passes, r.length) for r in choices]
+                options = [rounds.latency(self.plan.costs.timing(each)) for rounds in choices]
                 self._latencies[setting, temperature, coding, each] = min(options, key=lambda own: own.per_token)
         return self._latencies[setting, temperature, coding, link]
 
@@ -88,12 +62,9 @@ class Study:
 async def conduct(plan: StudyPlan, journal: Journal) -> Study:
     """Whatever the journal holds is not worked out again, so new costs or links need neither model."""
     bundle = obtain(plan.pair.draft)
-    recordings = await record(plan, bundle, journal)
+    study = Study(plan, await record(plan, bundle, journal))
     decoder = cache(partial(Decoder, bundle))
-    views = {}
-    scores = {}
-    for recording in recordings:
-        t = recording.temperature
+    for t, recording in study.recordings.items():
         view_name = f"the draft at T = {t:g}"
         # The code of a user's sparsifier may have changed, so its scores are never kept.
         names = {each: f"{each.key} at T = {t:g}" for each in plan.settings if each.family != OWN}
@@ -103,27 +74,22 @@ async def conduct(plan: StudyPlan, journal: Journal) -> Study:
             if view_name not in journal:
                 journal[view_name] = journal.save_arrays(vars(view))
             for setting, own in made.items():
-                scores[setting, t] = own
+                study.scores[setting, t] = own
                 if setting in names:
                     journal[names[setting]] = journal.save_arrays(vars(own))
-        views[t] = DraftView(**journal.arrays(view_name))
-        scores |= {(setting, t): Scores(**journal.arrays(name)) for setting, name in names.items()}
-    study = Study(plan, recordings, views, scores)
+        study.views[t] = DraftView(**journal.arrays(view_name))
+        study.scores |= {(setting, t): Scores(**journal.arrays(name)) for setting, name in names.items()}
     await _simulate_hints(study, journal)
     return study
 
 
 async def _simulate_hints(study: Study, journal: Journal) -> None:
     plan = study.plan
-
-    async def simulate(temperature: float, link: Profile) -> Record:
-        timing = plan.costs.timing(link)
-        return await hints.simulate(study.recordings[temperature], study.views[temperature], timing, HINTED_PROMPTS)
-
-    def name_of(temperature: float, link: Profile) -> str:
+    names = {}
+    tasks = []
+    for t, link in product(plan.temperatures, plan.sweep):
         rates = f"{link.up_kbit:g} and {link.down_kbit:g} kbit/s"
-        return f"hints at T = {temperature:g}, {rates}, {link.rtt_ms:g} ms, {plan.costs}"
-
-    names = {cell: name_of(*cell) for cell in product(plan.temperatures, plan.sweep)}
-    await journal.complete([(name, partial(simulate, *cell)) for cell, name in names.items()])
+        names[t, link] = name = f"hints at T = {t:g}, {rates}, {link.rtt_ms:g} ms, {plan.costs}"
+        tasks.append((name, partial(hints.simulate, study.recordings[t], study.views[t], plan.costs.timing(link))))
+    await journal.complete(tasks)
     study.hints = {cell: journal[name]["runs"] for cell, name in names.items()}

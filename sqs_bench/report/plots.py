@@ -23,7 +23,7 @@ class Panel:
     title: str
     x_label: str
     y_label: str
-    series: Mapping[str, Mapping[float, float | Estimate]]
+    series: Mapping[str, Mapping[float, float]]
     log_x: bool = False
     level: float | None = None  # A dashed line across,
     level_name: str = ""  # and its name in the legend.
@@ -47,11 +47,7 @@ def lines(panels: Sequence[Panel], title: str = "", caption: str = "") -> bytes:
         for place, panel in enumerate(panels, 1):
             axes = figure.add_subplot(rows, columns, place)
             for name, points in panel.series.items():
-                values, errors = _split(list(points.values()))
-                style = "o-" if len(points) < 20 else "-"
-                axes.errorbar(
-                    list(points), values, errors, fmt=style, color=colours[name], label=name, markersize=4, capsize=2
-                )
+                axes.plot(list(points), list(points.values()), "o-", color=colours[name], label=name, markersize=4)
             if panel.log_x:
                 axes.set_xscale("log")
                 axes.set_xticks(list(points), [f"{x:g}" for x in points])
@@ -86,11 +82,11 @@ def bars(
         figure = _figure(7.8, 3.3)
         axes = figure.add_subplot()
         width = 0.8 / len(series)
+        colours = _colours(series)
         for index, (name, groups) in enumerate(series.items()):
             values, errors = _split(list(groups.values()))
             places = [group + (index + 0.5) * width - 0.4 for group in range(len(groups))]
-            colour = _COLOURS[index % len(_COLOURS)]
-            axes.bar(places, values, width * 0.92, yerr=errors, color=colour, label=name, capsize=2, ecolor="#444")
+            axes.bar(places, values, width * 0.92, yerr=errors, color=colours[name], label=name, capsize=2)
             for place, value in zip(places, values, strict=True):
                 axes.text(place, value / 20, f"{value:.2f}", ha="center", color="white", weight="bold")
             axes.set_xticks(range(len(groups)), list(groups))

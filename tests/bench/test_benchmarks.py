@@ -180,9 +180,3 @@ def test_prompt_files_as_people_save_them(encoding, tmp_path):
     with pytest.raises(InputError, match="line 3"):
         read_prompts(path, (), None)
     assert len({prompt.kind for prompt in read_prompts(None, (), 6)}) == 6
-
-
-def test_the_verifiers_own_time_is_measured_for_every_load():
-    table = succeeded(run("python", "-m", "sqs_bench.overhead", "--text=8", "--passes=1", "--repeats=1"))
-    rows = [line.split("|")[4:7] for line in table.splitlines()[2:]]
-    assert len(rows) == 6 and all(float(cell) > 0 for row in rows for cell in row)

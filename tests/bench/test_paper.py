@@ -62,8 +62,8 @@ def test_the_expected_rounds_equal_an_enumeration(length, budget):
             seconds = 0.01 * steps + (61.5 + bits[start : start + count].sum() / 8) * 1e-3 + 0.15 + 0.02 * count
             expected += chance * np.array([end - start, 1, seconds]) * (start > 0)
             start = end
-    rounds = ExpectedRounds(accepted[None], bits[None], np.zeros((1, 7), bool), length, budget)
-    assert [*rounds.decoded, *rounds.passes, *rounds.seconds(timing)] == pytest.approx(expected)
+    rounds = ExpectedRounds(accepted[None], bits[None], np.zeros((1, 7), bool), length, budget).latency(timing)
+    assert [*rounds.decoded, *rounds.passes, *rounds.ms / 1000] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize(
@@ -86,8 +86,8 @@ def test_the_estimate_agrees_with_the_real_edge_and_engine_on_a_virtual_clock(le
             )
             scores.append((*score_position(TopK(), options.resolution, q, p, token), token in np.argsort(-q)[:2]))
     accepted, _, bits, *_, foreseen = np.array(scores).T.reshape(-1, 8, 32)
-    rounds = ExpectedRounds(accepted, bits, foreseen, length, np.inf)
-    assert [rounds.seconds(timing).sum(), rounds.passes.sum()] == pytest.approx(simulated, rel=0.08)
+    rounds = ExpectedRounds(accepted, bits, foreseen, length, np.inf).latency(timing)
+    assert [rounds.ms.sum() / 1000, rounds.passes.sum()] == pytest.approx(simulated, rel=0.08)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from sqs_core.errors import InputError
     [
         ("p.txt", '{ "prompt": "a" }\n{ "prompt": "b" }', "holds JSON"),
         ("p.txt", '[\n  "a",\n  "b"\n]', "holds JSON"),
-        ("p.txt", 'kind,"BenchPrompt"\nchat,a', "header"),
+        ("p.txt", 'kind,"Prompt"\nchat,a', "header"),
         ("p.CSV", "text\na", "table"),
         ("p.jsonl", '{"prompt": "a", "Raw": true}', "line 1 has the key 'Raw': spell it \"raw\""),
         ("p.jsonl", '{"prompt": "a", "predicton": "b"}', 'spell it "prediction"'),

@@ -11,8 +11,8 @@ from cloud_verifier.engine.costs import PassCosts
 from cloud_verifier.engine.engine import Engine
 from cloud_verifier.engine.hints.ranking import likeliest
 from cloud_verifier.engine.selection import HintSelector
+from parts import full_batch
 from parts.tables import TableBackend, opening, run_pass
-from sqs_bench.simulation import crowd
 from sqs_core.method.lattice import Lattice, Proposal
 from sqs_core.vocabulary import Vocabulary
 from sqs_core.wire import messages as m
@@ -98,7 +98,7 @@ def test_the_line_is_learnt_up_to_the_largest_pass():
 
 @pytest.mark.parametrize("streams", [64, 128])
 def test_a_full_batch_gets_hints_and_nears_the_best_fixed_number(streams):
-    backend, pace = crowd.KeyedBackend(), (0.025, 0.0001)
+    backend, pace = full_batch.KeyedBackend(), (0.025, 0.0001)
     measured = {2**n: pace[0] + pace[1] * 2**n for n in range(10)}
 
     def speed_with(count):
@@ -110,10 +110,10 @@ def test_a_full_batch_gets_hints_and_nears_the_best_fixed_number(streams):
 
         made = engine(backend, measured)
         made.selector = Fixed(backend, made.costs)
-        return crowd.serve(made, backend, streams, 15, *pace)
+        return full_batch.serve(made, backend, streams, 15, *pace)
 
     fixed = [speed_with(count) for count in range(8)]
-    speed = crowd.serve(real := engine(backend, measured), backend, streams, 15, *pace)
+    speed = full_batch.serve(real := engine(backend, measured), backend, streams, 15, *pace)
     assert real.totals.guessed > streams * real.totals.passes
     assert speed > 0.9 * max(fixed) and 1.3 * fixed[0] < max(fixed) > fixed[-1]
 

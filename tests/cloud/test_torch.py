@@ -9,7 +9,7 @@ from cloud_verifier.backends.choice import load
 from cloud_verifier.backends.torch import TorchBackend, loading
 from edge_runtime import Client, InputError, ModelError
 from parts import tiny
-from parts.running import run, serving, succeeded
+from parts.running import ROOT, run, serving, succeeded
 from sqs_core.checkpoint import Checkpoint
 
 
@@ -115,5 +115,5 @@ def test_auto_takes_onnx_on_a_cpu_and_torch_where_there_is_no_tuned_graph(pair, 
 
 
 def test_the_gpu_benchmark_runs():
-    table = succeeded(run("python", "-m", "sqs_bench.gpu", "--tiny")).splitlines()[3:]
+    table = succeeded(run("python", "-m", "parts.gpu_timing", "--tiny", cwd=ROOT / "tests")).splitlines()[3:]
     assert len(table) >= 5 and all(float(row.split("|")[2]) > 0 for row in table[1:])

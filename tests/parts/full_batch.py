@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from cloud_verifier.backends import Backend, Rows
-from cloud_verifier.backends.samplers.table import DrawTable, TableDraws, split
+from cloud_verifier.backends import Backend
+from cloud_verifier.backends.samplers.table import split
 from cloud_verifier.engine.engine import Engine
 from sqs_core.method.noise import position_key
 from sqs_core.method.sampling import Sampling
@@ -44,23 +44,20 @@ class KeyedBackend(Backend):
     def takes_trees(self, requests: int, repeatable: bool) -> bool:
         return True
 
-    def run(self, batch: Sequence[Rows]) -> Sequence[TableDraws]:
-        return split(self.draw(batch), batch)
-
-    def draw(self, batch: Sequence[Rows]) -> DrawTable:
-        return np.array([(key % VOCABULARY, 0) for rows in batch for key in rows.keys], np.float32).reshape(-1, 2)
+    def run(self, batch):
+        draws = [(key % VOCABULARY, 0) for rows in batch for key in rows.keys]
+        return split(np.array(draws, np.float32).reshape(-1, 2), batch)
 
 
 class SimulatedEdge:
     """At each position it hints a first and a second choice, and goes on under the first.
 
-    Each is right as often as it claims. With no `random`, the first always is.
+    Each is right as often as it claims.
     """
 
-    def __init__(self, opened: m.Open, depth: int, random: np.random.Generator | None) -> None:
+    def __init__(self, opened: m.Open, random: np.random.Generator) -> None:
         self._seed = opened.seed
         self._length = len(opened.tokens)
-        self._depth = depth
         self._random = random
         self._ahead: list[int] = []  # Its first choices beyond the text.
 
@@ -71,9 +68,9 @@ class SimulatedEdge:
     def hints(self) -> m.Hints | None:
         """One frame of those that bring the verifier's tree back to its full depth."""
         hints: list[m.Hint] = []
-        while len(self._ahead) < self._depth and len(hints) < m.MAX_HINTS:
+        while len(self._ahead) < _DEPTH and len(hints) < m.MAX_HINTS:
             right = position_key(self._seed, self._length + len(self._ahead)) % VOCABULARY
-            pick, uniform = self._random.random(2) if self._random else (0.5, 0)
+            pick, uniform = self._random.random(2)
             first = _CONFIDENCES[int(pick * len(_CONFIDENCES))]
             second = (m.CONFIDENCES - first) // 3
             miss = uniform * m.CONFIDENCES - (first + 0.5)
@@ -84,17 +81,14 @@ class SimulatedEdge:
         return m.Hints(self._length % 256, tuple(hints)) if hints else None
 
 
-def opening(number: int, length: int) -> m.Open:
-    return m.Open(number, 0, m.Mode.STREAM, number, VOCABULARY, 1, m.MAX_TEXT, length, (1,) * length, Sampling(0.7))
-
-
 def serve(engine: Engine, backend: Backend, streams: int, passes: int, pass_s: float, row_s: float) -> float:
     """Return the tokens a second of all streams, where a pass of n rows takes `pass_s` + n × `row_s`."""
     random = np.random.default_rng(0)
     edges = {}
     for number in range(streams):
-        request = engine.admit(opening(number, 1))
-        edges[request] = SimulatedEdge(request.opening, _DEPTH, random)
+        opening = m.Open(number, 0, m.Mode.STREAM, number, VOCABULARY, 1, m.MAX_TEXT, 1, (1,), Sampling(0.7))
+        request = engine.admit(opening)
+        edges[request] = SimulatedEdge(opening, random)
     now = 0.0
     for _ in range(passes):
         for request, edge in edges.items():

@@ -12,7 +12,7 @@ from cloud_verifier.backends.samplers.batched import BatchedSampler
 from cloud_verifier.backends.torch import TorchBackend, loading, startup
 from cloud_verifier.backends.torch.graphs import RUNS_BEFORE_CAPTURE, cuda_recorder
 from cloud_verifier.backends.torch.paged import PagedRunner
-from sqs_bench.experiments.engines import timed
+from sqs_bench.experiments.step import timed
 from sqs_bench.report import markdown
 from sqs_core.plumbing.terminal import Command
 

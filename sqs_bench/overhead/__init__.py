@@ -1,1 +1,0 @@
-"""Times what the verifier itself adds to a pass: `python -m sqs_bench.overhead`."""
