@@ -2,10 +2,10 @@
 
 import sys
 from dataclasses import replace
-from importlib.util import find_spec
 from pathlib import Path
 
 from cloud_verifier.backends import BackendOptions
+from cloud_verifier.backends.choice import suits_onnx
 from cloud_verifier.cli import main as sqs_cloud
 from sqs_core.model.bundle import is_bundle
 
@@ -14,15 +14,7 @@ def with_int8_on_cpu(options: BackendOptions) -> BackendOptions:
     """A precision that is named stays, and so does that of a bundle, a GPU or a backend with no int8."""
     if options.precision or options.backend not in ("auto", "onnx") or is_bundle(Path(options.model).expanduser()):
         return options
-    return replace(options, precision="int8") if _is_cpu(options.device) else options
-
-
-def _is_cpu(device: str | None) -> bool:
-    if device or not find_spec("torch"):
-        return device in (None, "cpu")
-    import torch
-
-    return not torch.cuda.is_available()
+    return replace(options, precision="int8") if suits_onnx(options) else options
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ def load(options: BackendOptions) -> Backend:
         raise InputError(f"unexpected {options.engine_options[0]!r}: only --backend vllm takes options after --")
     if options.backend != "auto":
         return _load(options.backend, options)
-    if bundled or _suits_onnx(options):
+    if bundled or suits_onnx(options):
         try:
             return _load("onnx", options)
         except UnsupportedError as error:
@@ -48,7 +48,7 @@ def _missing(name: str) -> str:
     return f'the {name} backend needs {", ".join(packages)}: run `pip install ".[{extra}]"` in the sqs-sd checkout'
 
 
-def _suits_onnx(options: BackendOptions) -> bool:
+def suits_onnx(options: BackendOptions) -> bool:
     if options.precision in ("int8", "int4", "bf16"):
         return options.precision != "bf16"
     if options.device is not None or _missing("torch"):
