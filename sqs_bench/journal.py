@@ -71,8 +71,9 @@ class Journal:
             note(f"Resuming: {done} of {len(tasks)} measurements are in {self._path}")
         console = Console(stderr=True)
         # The bar is drawn only between tasks, so that it takes no time from them.
-        shown = track(waiting, "Measuring", console=console, auto_refresh=False, disable=not console.is_terminal)
+        drawn = console.is_terminal and bool(waiting)
+        shown = track(waiting, "Measuring", console=console, auto_refresh=False, disable=not drawn)
         for number, (name, task) in enumerate(shown, done + 1):
-            if not console.is_terminal:
+            if not drawn:
                 note(f"[{number}/{len(tasks)}] {name}")
             self[name] = await task()

@@ -95,11 +95,11 @@ async def _ask_engine(engine: Engine, info: Info, asks: _Asks) -> list[TokenReco
 
 async def _ask_verifier(url: str, asks: _Asks) -> list[TokenRecords]:
     turns = asyncio.Semaphore(_REMOTE_REQUESTS)
-    shared = {"scheme": "cloud", "logprobs": m.MAX_LOGPROBS, "cache_scope": secrets.token_hex(8)}
+    shared: dict[str, Any] = {"scheme": "cloud", "logprobs": m.MAX_LOGPROBS, "cache_scope": secrets.token_hex(8)}
 
     async def one(client: AsyncClient, prompt: list[int], options: dict[str, Any]) -> TokenRecords:
         async with turns:
-            return entries((await client.generate(prompt, **options | shared)).logprobs or ())
+            return entries((await client.generate(prompt, **options, **shared)).logprobs or ())
 
     async with AsyncClient("", url) as client:
         return await asyncio.gather(*(one(client, *ask) for ask in asks))
