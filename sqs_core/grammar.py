@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from sqs_core.errors import InputError
 from sqs_core.method.sampling import Floats, Ids
 from sqs_core.vocabulary import Vocabulary
-from sqs_core.wire.messages import MAX_GRAMMAR, MAX_ROUND
+from sqs_core.wire.messages import MAX_GRAMMAR
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -81,28 +81,14 @@ class Matcher:
 
     def mask(self, path: Sequence[int] = ()) -> Mask | None:
         """The tokens allowed after `path`, or None if `path` itself is not allowed. Do not write to it."""
-        state = self._find(self._root, path)
-        return self._mask(state) if state else None
-
-    def forced(self, path: Sequence[int] = ()) -> list[int]:
-        """The tokens after `path` that are each the only one allowed, up to a round of them or to the end."""
-        tokens: list[int] = []
-        state = self._find(self._root, path)
-        while state and len(tokens) < MAX_ROUND:
-            if (token := only_token(self._mask(state))) is None or token in self._ends:
-                break
-            tokens.append(token)
-            state = self._find(state, [token])
-        return tokens
-
-    def _find(self, state: _MatchState, path: Sequence[int]) -> _MatchState | None:
+        state = self._root
         for token in path:
             if token not in state.children:
                 if not allows(self._mask(state), token):
                     return None
                 state.children[token] = self._advance(state, [token])
             state = state.children[token]
-        return state
+        return self._mask(state)
 
     def _advance(self, state: _MatchState, tokens: Sequence[int]) -> _MatchState:
         """It copies the parser, because llguidance 1.9 can give a stale mask after a rollback."""

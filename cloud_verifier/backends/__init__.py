@@ -33,10 +33,6 @@ class BackendOptions:
     engine_options: tuple[str, ...] = ()
     engine_timeout: float = 60
 
-    @property
-    def placement(self) -> dict[str, Any]:
-        return {"device": self.device, "threads": self.threads, "context": self.context, "max_batch": self.max_batch}
-
 
 @dataclass(eq=False, slots=True)
 class Rows:

@@ -29,14 +29,14 @@ def load(options: BackendOptions) -> "OnnxBackend":
         raise InputError("the onnx backend has no bf16: use --backend torch")
     if (options.device or "").lower().startswith("cuda") and precision not in (None, *HALF_PRECISIONS):
         raise InputError(f"the onnx backend has no {precision} on CUDA: pass --precision fp16, or use --backend torch")
-    return OnnxBackend(obtain(options.model, precision, traced=options.backend == "onnx"), **options.placement)
+    bundle = obtain(options.model, precision, traced=options.backend == "onnx")
+    return OnnxBackend(bundle, options.device, options.threads, options.context, options.max_batch)
 
 
 class OnnxBackend(Backend):
     def __init__(
         self,
         bundle: Bundle,
-        *,
         device: str | None = None,
         threads: int | None = None,
         context: int | None = None,

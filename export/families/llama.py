@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 
 from export.config import Config
-from export.families.layers import linear, output_layer
 from export.families.rotary import read_rotary
 from export.tensors import Tensors
 from export.transformer import ACTIVATIONS, Block, Linear, Norm, Rotary, Transformer, stack
@@ -45,17 +44,17 @@ def describe(
     config.allow("use_sliding_window", any(windows))
 
     def joined(at: str, parts: Sequence[str], bias: bool) -> Linear:
-        return stack(*(linear(tensors, f"{at}.{part}_proj", bias) for part in parts))
+        return stack(*(tensors.linear(f"{at}.{part}_proj", bias) for part in parts))
 
     def block(index: int) -> Block:
         at = f"layers.{index}"
         return Block(
             attention_norm=Norm(tensors.read(f"{at}.input_layernorm.weight")),
             qkv=joined(f"{at}.self_attn", ["qkv"] if fused else ["q", "k", "v"], qkv_bias),
-            out=linear(tensors, f"{at}.self_attn.o_proj", out_bias),
+            out=tensors.linear(f"{at}.self_attn.o_proj", out_bias),
             mlp_norm=Norm(tensors.read(f"{at}.post_attention_layernorm.weight")),
             up=joined(f"{at}.mlp", ["gate_up"] if fused else ["gate", "up"], mlp_bias),
-            down=linear(tensors, f"{at}.mlp.down_proj", mlp_bias),
+            down=tensors.linear(f"{at}.mlp.down_proj", mlp_bias),
             scale=size**-0.5,
             window=windows[index],
             rotary=rotaries[index],
@@ -75,7 +74,7 @@ def describe(
         embedding=lambda: tensors.read("embed_tokens.weight"),
         block=block,
         final_norm=Norm(tensors.read("norm.weight")),
-        output=output_layer(tensors, "embed_tokens.weight", config.get("tie_word_embeddings", False)),
+        output=tensors.output_layer("embed_tokens.weight", config.get("tie_word_embeddings", False)),
     )
 
 

@@ -9,7 +9,8 @@ import pickle
 import struct
 import zipfile
 from collections import OrderedDict
-from dataclasses import dataclass
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -52,33 +53,24 @@ class _View(NamedTuple):
     strides: tuple[int, ...]
 
 
-@dataclass(frozen=True)
-class StoredTensor:
-    path: Path
-    start: int  # Of its storage in the file.
-    view: _View
+# A tensor's shape, what reads it, and its type's name in safetensors.
+StoredTensor = tuple[tuple[int, ...], Callable[[], NDArray[np.float32]], str]
 
-    @property
-    def kind(self) -> str:
-        return self.view.storage.kind
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.view.shape
-
-    def read(self) -> NDArray[np.float32]:
-        storage, offset, shape, strides = self.view
-        dtype = np.dtype(_DTYPES[storage.kind])
-        step = dtype.itemsize
-        try:
-            if math.prod(shape) * step > storage.size:
-                raise ValueError("a tensor is larger than its storage")
-            data = np.memmap(self.path, mode="r", offset=self.start, shape=storage.size)
-            # numpy checks that the view stays inside the buffer.
-            tensor = np.ndarray(shape, dtype, data, offset * step, [stride * step for stride in strides])
-        except (ValueError, OverflowError) as error:
-            raise damaged(self.path, str(error)) from None
-        return tensor.astype(np.float32, order="C")
+def _read_view(path: Path, start: int, view: _View) -> NDArray[np.float32]:
+    """`start` is where its storage lies in the file."""
+    storage, offset, shape, strides = view
+    dtype = np.dtype(_DTYPES[storage.kind])
+    step = dtype.itemsize
+    try:
+        if math.prod(shape) * step > storage.size:
+            raise ValueError("a tensor is larger than its storage")
+        data = np.memmap(path, mode="r", offset=start, shape=storage.size)
+        # numpy checks that the view stays inside the buffer.
+        tensor = np.ndarray(shape, dtype, data, offset * step, [stride * step for stride in strides])
+    except (ValueError, OverflowError) as error:
+        raise damaged(path, str(error)) from None
+    return tensor.astype(np.float32, order="C")
 
 
 class _Unpickler(pickle.Unpickler):
@@ -121,7 +113,10 @@ def read_pickled(path: Path) -> dict[str, StoredTensor]:
             state, starts = _read_zip(file, path) if is_zip else _read_legacy(file, path)
             if not isinstance(state, dict) or not all(isinstance(view, _View) for view in state.values()):
                 raise ModelError(f"{path} is not a state dict of tensors: save the model with `save_pretrained`")
-            return {str(name): StoredTensor(path, starts[view.storage.key], view) for name, view in state.items()}
+            return {
+                str(name): (view.shape, partial(_read_view, path, starts[view.storage.key], view), view.storage.kind)
+                for name, view in state.items()
+            }
         except ModelError:
             raise
         except Exception as error:  # A damaged pickle can raise any error.

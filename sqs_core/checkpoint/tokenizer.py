@@ -53,7 +53,9 @@ def read_tokenizer(folder: Path, settings: TokenizerConfig) -> Tokenizer | None:
     _add_tokens(tokenizer, settings, folder)
     if not settings.class_name and tokenizer.token_to_id("<|endoftext|>") is not None:
         tokenizer.add_special_tokens(["<|endoftext|>"])
-    _add_start_and_end(tokenizer, settings)
+    # tokenizer.json has its own post-processor for this, and so `add_bos_token` counts only without that file.
+    adds = [name for name in ("bos_token", "eos_token") if settings.fields.get(f"add_{name}")]
+    surround(tokenizer, {name: settings.named[name].content for name in adds if name in settings.named})
     return tokenizer
 
 
@@ -120,16 +122,6 @@ def _add_tokens(tokenizer: Tokenizer, settings: TokenizerConfig, folder: Path) -
                 *(str(folder), token.content, given, stated),
             )
             break
-
-
-def _add_start_and_end(tokenizer: Tokenizer, settings: TokenizerConfig) -> None:
-    """tokenizer.json has its own post-processor for this, and so `add_bos_token` counts only without that file."""
-    added: dict[str, str] = {
-        name: settings.named[name].content
-        for name in ("bos_token", "eos_token")
-        if settings.fields.get(f"add_{name}") and name in settings.named
-    }
-    surround(tokenizer, added)
 
 
 def surround(tokenizer: Tokenizer, added: dict[str, str]) -> None:

@@ -70,7 +70,7 @@ def read_file(path: Path) -> Weights:
     if not path.is_file():
         raise ModelError(f"{path} is missing: download it again")
     if path.suffix != ".safetensors":
-        return {key: _weight(key, each.shape, each.read, each.kind) for key, each in read_pickled(path).items()}
+        return {key: _weight(key, *stored) for key, stored in read_pickled(path).items()}
     with _open(path) as file:
         slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118  Not a dict.
         return {

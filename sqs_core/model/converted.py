@@ -7,6 +7,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
@@ -51,25 +52,18 @@ def converted(checkpoint: Checkpoint, precision: str) -> Path:
 
 def _write(checkpoint: Checkpoint, folder: Path, dtype: np.dtype[np.generic]) -> None:
     weights = checkpoint.weights()
-    shards: list[list[str]] = []
-    size = _SHARD_BYTES
-    for name, weight in weights.items():
-        if size >= _SHARD_BYTES:
-            shards.append([])
-            size = 0
-        shards[-1].append(name)
-        size += math.prod(weight.shape) * dtype.itemsize
-    places: dict[str, str] = {}
-    for number, names in enumerate(shards, 1):
-        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
+    shards = split_state_dict_into_shards_factory(
+        weights,
+        get_storage_size=lambda weight: math.prod(weight.shape) * dtype.itemsize,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=_SHARD_BYTES,
+    )
+    for file, names in shards.filename_to_tensors.items():
         tensors = {name: weights[name].read().astype(dtype, order="C", copy=False) for name in names}
         if name := next((name for name in names if not np.isfinite(tensors[name]).all()), ""):
             raise ModelError(f"tensor {name} holds NaN or infinite values in {dtype.name}: the checkpoint is damaged")
         save_file(tensors, folder / file, {"format": "pt"})
-        places |= dict.fromkeys(names, file)
     config = checkpoint.config | dict.fromkeys(("dtype", "torch_dtype"), dtype.name)
-    for file, fields in {
-        "config.json": config,
-        "model.safetensors.index.json": {"metadata": {}, "weight_map": places},
-    }.items():
-        (folder / file).write_text(json.dumps(fields, indent=2), encoding="utf-8")
+    index = {"metadata": {}, "weight_map": shards.tensor_to_filename}
+    (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2), encoding="utf-8")

@@ -2,14 +2,13 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Protocol
 
 import numpy as np
 import psutil
 from numpy.typing import NDArray
 
 from sqs_core.model import providers
-from sqs_core.model.bundle import Bundle, Manifest
+from sqs_core.model.bundle import Bundle
 from sqs_core.model.cache import Cache
 from sqs_core.model.decoder import Decoder
 from sqs_core.model.native.decoder import NativeDecoder
@@ -19,23 +18,6 @@ from sqs_core.model.shortlist import Shortlist, shortlist
 _MAX_DEFAULT_THREADS = 4
 
 
-class HintDecoder(Protocol):
-    """As `Decoder`, for one thread, but it returns only each row's likeliest tokens. Its caches are its own."""
-
-    manifest: Manifest
-    context: int
-    masked: bool  # Whether `run` takes `visible`.
-    description: str  # What runs the pass, and why, for the user.
-
-    def cache_bytes(self, length: int) -> int: ...
-
-    def open(self) -> Cache: ...
-
-    def run(
-        self, cache: Cache, tokens: Sequence[int], scored: int, *, visible: NDArray[np.bool_] | None = None
-    ) -> Shortlist: ...
-
-
 class WholeModel:
     """A `HintDecoder` that runs the bundle's own graph."""
 
@@ -43,19 +25,20 @@ class WholeModel:
         self.manifest = decoder.manifest
         self.context = decoder.context
         self.masked = decoder.masked
+        self.cache_bytes = decoder.cache_bytes
+        self.open = decoder.open
         self.description = f"the whole model on ONNX Runtime, as {reason}"
         self._decoder = decoder
-
-    def cache_bytes(self, length: int) -> int:
-        return self._decoder.cache_bytes(length)
-
-    def open(self) -> Cache:
-        return self._decoder.open()
 
     def run(
         self, cache: Cache, tokens: Sequence[int], scored: int, *, visible: NDArray[np.bool_] | None = None
     ) -> Shortlist:
         return shortlist(self._decoder.run(cache, tokens, scored, visible=visible))
+
+
+# As `Decoder`, for one thread and with caches of its own, but `run` returns only each row's likeliest tokens.
+# Its `description` tells the user what runs the pass, and why.
+HintDecoder = NativeDecoder | WholeModel
 
 
 def open_hint_decoder(

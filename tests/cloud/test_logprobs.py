@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 
+from cloud_verifier.backends import BackendOptions
 from cloud_verifier.backends.onnx import OnnxBackend
 from cloud_verifier.backends.torch import TorchBackend
 from parts import tiny
@@ -21,7 +22,11 @@ SIZES = {"tokens": PROMPT, "prompt_length": len(PROMPT), "max_length": len(PROMP
 @pytest.fixture(scope="module", params=["onnx", "torch"])
 def site(request, pair):
     onnx = request.param == "onnx"
-    backend = OnnxBackend(pair.target, threads=1) if onnx else TorchBackend(str(pair.source), precision="fp32")
+    backend = (
+        OnnxBackend(pair.target, threads=1)
+        if onnx
+        else TorchBackend(BackendOptions(str(pair.source), precision="fp32"))
+    )
     with verifier(backend) as made:
         yield made
 

@@ -74,7 +74,7 @@ def test_a_model_too_large_for_the_gpu_is_refused_with_both_sizes(tmp_path, monk
     transformers.LlamaConfig().save_pretrained(tmp_path)  # A 7B, whose weights have not been fetched.
     for device, free in (("cuda", 8), ("cuda:1", 4)):
         with pytest.raises(ModelError, match=f"too large for the GPU: .* 13.5 GB.* {free} GB are free"):
-            TorchBackend(str(tmp_path), device=device)
+            TorchBackend(BackendOptions(str(tmp_path), device=device))
 
 
 def test_a_model_too_large_for_the_host_is_refused_before_its_weights_are_fetched(tmp_path):
@@ -94,7 +94,7 @@ def test_what_fits_only_in_less_is_refused_before_it_is_converted(pair, tmp_path
             serve()
     for model in (pair.source, adapter):
         with pytest.raises(ModelError, match=r"too large for this machine's memory.*--precision bf16"):
-            TorchBackend(str(model), device="cpu")
+            TorchBackend(BackendOptions(str(model), device="cpu"))
     assert list(tmp_path.iterdir()) == [adapter]
     assert tiny.bundle(adapter, "int8").manifest.precision == "int8"
-    assert TorchBackend(str(adapter), device="cpu", precision="bf16").info.precision == "bf16"
+    assert TorchBackend(BackendOptions(str(adapter), device="cpu", precision="bf16")).info.precision == "bf16"

@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 
+from cloud_verifier.backends import BackendOptions
 from cloud_verifier.backends.onnx import OnnxBackend
 from cloud_verifier.backends.torch import TorchBackend
 from cloud_verifier.serving.throttle import Throttle
@@ -34,7 +35,11 @@ def answers(draft, url, together, length=30, **options):
 @pytest.mark.parametrize("kind", ["int8", "fp32", "torch"])
 def test_a_seed_gives_the_same_text_alone_and_among_others(pair, kind):
     bundle = pair.int8 if kind == "int8" else pair.target
-    backend = Gated(TorchBackend(str(pair.source), device="cpu") if kind == "torch" else OnnxBackend(bundle, threads=1))
+    backend = Gated(
+        TorchBackend(BackendOptions(str(pair.source), device="cpu"))
+        if kind == "torch"
+        else OnnxBackend(bundle, threads=1)
+    )
     with serving(backend, kept_caches=0) as url:
         alone = answers(pair.draft, url, together=False)
         backend.delay = 0.01
@@ -97,7 +102,7 @@ def test_running_out_of_memory_delays_a_request_and_a_fault_fails_only_its_own(p
 
 
 def test_forty_requests_share_passes_and_keep_their_texts(pair):
-    backend = Gated(TorchBackend(str(pair.source), device="cpu", max_batch=64))
+    backend = Gated(TorchBackend(BackendOptions(str(pair.source), device="cpu", max_batch=64)))
 
     async def ask(url):
         async with AsyncClient(pair.draft, url, threads=1) as client:

@@ -184,7 +184,10 @@ def test_keys_tls_and_logs(pair, tmp_path):
 
 def test_mistakes_at_start_up_are_one_line(pair, cloud):
     refused(run("sqs-cloud", pair.target.folder, "--host=0.0.0.0"), "--api-key", "--no-auth")
-    refused(run("sqs-cloud", pair.target.folder, "--port", port_of(cloud)), os.strerror(98), "--port")
+    image = {"SQS_HOST": "0.0.0.0"}  # As in the Dockerfile. The flag overrides it.
+    refused(run("sqs-cloud", pair.target.folder, env=image), "--api-key", "--no-auth")
+    taken = run("sqs-cloud", pair.target.folder, "--host=127.0.0.1", "--port", port_of(cloud), env=image)
+    refused(taken, os.strerror(98), "--port")
     refused(run("sqs-cloud", pair.target.folder, "--port=0", "--precision=int8"), "bundle in fp32")
 
 

@@ -15,13 +15,16 @@ from sqs_core.checkpoint import Checkpoint
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_half_precision_serves_and_says_so(pair, precision):
-    with serving(TorchBackend(str(pair.source), precision=precision)) as url, Client(pair.draft, url) as client:
+    with (
+        serving(TorchBackend(BackendOptions(str(pair.source), precision=precision))) as url,
+        Client(pair.draft, url) as client,
+    ):
         stats = client.generate("Hi", scheme="c-sqs", seed=1, max_tokens=40, ignore_eos=True).stats
     assert stats.precision == precision and stats.accepted > 10
 
 
 def test_running_out_of_memory_is_a_memory_error(pair):
-    backend = TorchBackend(str(pair.source), cuda_graphs=False)
+    backend = TorchBackend(BackendOptions(str(pair.source), no_cuda_graphs=True))
 
     def exhausted(*_):
         raise torch.OutOfMemoryError
@@ -41,7 +44,7 @@ def test_a_model_that_spills_to_the_cpu_is_refused(pair, monkeypatch):
 
 def test_a_cache_that_cannot_be_had_names_the_flag(pair):
     with pytest.raises(InputError, match="lower --cache-mb"):
-        TorchBackend(str(pair.source)).reserve(2**55)
+        TorchBackend(BackendOptions(str(pair.source))).reserve(2**55)
 
 
 @pytest.mark.parametrize("nested", [False, True])
@@ -51,7 +54,7 @@ def test_a_quantised_checkpoint_names_its_method(pair, tmp_path, nested, monkeyp
     model = tiny.reference(source)
     tiny.edit_config(source, **({"text_config": settings} if nested else settings))
     monkeypatch.setattr(loading, "load_model", lambda *_: (model, "fp32"))
-    assert TorchBackend(str(source), device="cpu").info.precision == "awq weights, fp32"
+    assert TorchBackend(BackendOptions(str(source), device="cpu")).info.precision == "awq weights, fp32"
 
 
 TEXT = {**tiny.ROTARY, "vocab_size": tiny.SIZE, "bos_token_id": tiny.END, "eos_token_id": tiny.END}

@@ -10,7 +10,7 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from cloud_verifier.backends import Rows, chain
+from cloud_verifier.backends import BackendOptions, Rows, chain
 from cloud_verifier.backends.samplers.batched import sample
 from cloud_verifier.backends.torch import TorchBackend, graphs, startup
 from cloud_verifier.backends.torch.attention import attend
@@ -60,7 +60,7 @@ def load(tmp_path_factory):
     def made(family):
         if family not in sources:
             sources[family] = tiny.checkpoint(tmp_path_factory.mktemp(family), family, **(PAGED | SINGLE)[family])
-        backend = TorchBackend(str(sources[family]), precision="fp32")
+        backend = TorchBackend(BackendOptions(str(sources[family]), precision="fp32"))
         backend.reserve(2**24)
         return backend, tiny.reference(sources[family], attn_implementation="eager")
 

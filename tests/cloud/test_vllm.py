@@ -10,7 +10,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from cloud_verifier.backends import Rows, chain
+from cloud_verifier.backends import BackendOptions, Rows, chain
 from cloud_verifier.backends.samplers.batched import BatchedSampler
 from cloud_verifier.backends.vllm import VllmBackend, facts
 from cloud_verifier.backends.vllm.messages import PassDecoder, PassEncoder, VerifierCache, decode_reply
@@ -30,7 +30,7 @@ PENALTIES = {"repetition_penalty": 1.5, "presence_penalty": 0.5, "frequency_pena
 @contextmanager
 def standing_in(pair, *options, source=None, **settings):
     options = f"--bundle={pair.target.folder}", *options
-    backend = VllmBackend(str(source or pair.source), options, engine=STAND_IN, **settings)
+    backend = VllmBackend(BackendOptions(str(source or pair.source), engine_options=options, **settings), STAND_IN)
     try:
         yield backend
     finally:
@@ -148,7 +148,7 @@ def test_an_engine_that_cannot_roll_back_is_refused_at_start_up(pair):
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP], ids=["down", "slow"])
 def test_the_edge_resumes_once_the_engine_is_back(pair, client, fault):
     options = {"scheme": "coupled", **SEEDED, **PENALTIES}
-    with standing_in(pair, timeout_s=5) as backend, serving(backend) as url:
+    with standing_in(pair, engine_timeout=5) as backend, serving(backend) as url:
         start, first = backend.start, backend.engine.process
 
         def failing(batch):

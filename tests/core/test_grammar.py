@@ -7,7 +7,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from parts import tiny
 from sqs_core.errors import InputError
-from sqs_core.grammar import Grammars, allowed_ids, apply_mask
+from sqs_core.grammar import Grammars, allowed_ids, apply_mask, only_token
 from sqs_core.vocabulary import Vocabulary
 from sqs_core.wire.messages import MAX_GRAMMAR
 
@@ -34,7 +34,8 @@ def test_every_end_token_is_allowed_where_the_grammar_is_satisfied_and_only_ther
 
 def test_forced_text_is_spelt_as_the_tokenizer_spells_it():
     matcher = GRAMMARS.compile('start: /[01]/ "DEF the." /[01]/')
-    assert matcher.forced() == [] and matcher.forced(ids("0")) == ids("DEF the.") and len(ids("DEF the.")) == 3
+    path = ids("0") + ids("DEF the.")
+    assert [only_token(matcher.mask(path[:length])) for length in range(5)] == [None, *ids("DEF the."), None]
     assert matcher.mask(ids("0") + ids("D")) is None
 
 

@@ -12,6 +12,7 @@ from contextlib import ExitStack, closing, suppress
 import numpy as np
 import pytest
 
+from cloud_verifier.backends import BackendOptions
 from cloud_verifier.backends.onnx import OnnxBackend
 from cloud_verifier.backends.torch import TorchBackend
 from edge_runtime import AsyncClient, Client, InputError, LinkError, ModelError, ProtocolError
@@ -32,7 +33,7 @@ PROMPT = tiny.some_tokens(90)  # Longer than a chunk of prefill, on both ends.
 @pytest.mark.parametrize("penalty", [1.0, 1.4])
 def test_greedy_text_is_that_of_transformers(pair, backend, penalty):
     expected = tiny.greedy(pair.source, PROMPT, 60, repetition_penalty=penalty)
-    served = OnnxBackend(pair.target) if backend == "onnx" else TorchBackend(str(pair.source))
+    served = OnnxBackend(pair.target) if backend == "onnx" else TorchBackend(BackendOptions(str(pair.source)))
     with serving(served) as url, Client(pair.draft, url) as client:
         for scheme in SCHEMES:
             result = client.generate(PROMPT, scheme=scheme, temperature=0, max_tokens=60, repetition_penalty=penalty)
@@ -80,7 +81,7 @@ def test_exactly_max_tokens_are_delivered_and_counted(pair, cloud, count):
 @pytest.mark.parametrize(("draft_width", "target_width"), [(tiny.SIZE, 320), (320, tiny.SIZE), (320, 320)])
 def test_padding_rows_are_never_emitted(draft_width, target_width, tmp_path):
     draft, target = (tiny.checkpoint(tmp_path / n, vocab_size=w) for n, w in (("d", draft_width), ("t", target_width)))
-    for backend in (OnnxBackend(tiny.bundle(target)), TorchBackend(str(target))):
+    for backend in (OnnxBackend(tiny.bundle(target)), TorchBackend(BackendOptions(str(target)))):
         with serving(backend) as url, Client(tiny.bundle(draft).folder, url) as client:
             for scheme in ("qs", "coupled", "local"):
                 result = client.generate("a", scheme=scheme, temperature=50, max_tokens=60, ignore_eos=True)

@@ -25,7 +25,7 @@ from parts.tool_calls import (
 )
 from parts.tool_templates import FAMILIES
 from sqs_core.errors import InputError
-from sqs_core.grammar import Grammars, allowed_ids, allows
+from sqs_core.grammar import Grammars, allowed_ids, allows, only_token
 
 STRICT = [tool(WEATHER, "weather", strict=True), tool(None, "clock", strict=True)]
 
@@ -182,7 +182,7 @@ def test_what_a_grammar_cannot_hold_is_left_out_of_it_and_checked_afterwards(sch
     whole = record(pattern=schema, const=DIGIT)  # Names that are keywords too.
     assert admits("qwen", json.dumps({"pattern": good, "const": 1}), json_schema=whole)
     assert not admits("qwen", json.dumps({"pattern": good, "const": 10}), json_schema=whole)
-    assert matcher("qwen xml", tools=[tool(whole)], tool_choice="required").forced()
+    assert only_token(matcher("qwen xml", tools=[tool(whole)], tool_choice="required").mask()) is not None
     assert sandbox.run("check", whole, {"pattern": good, "const": 1}) == ""
     assert sandbox.run("check", whole, {"pattern": bad, "const": 1}).startswith("#/properties/pattern/")
 

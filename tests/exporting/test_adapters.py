@@ -5,6 +5,7 @@ import peft
 import pytest
 import torch
 
+from cloud_verifier.backends import BackendOptions
 from cloud_verifier.backends.torch import TorchBackend
 from parts import ggufs, tiny
 from sqs_core.checkpoint import Checkpoint
@@ -106,7 +107,7 @@ def test_where_else_the_base_may_be(pair, trained, adapter, place):
 
 def test_the_torch_backend_serves_it_as_another_target(pair, trained, adapter):
     (adapter / "chat_template.jinja").write_text("its own")
-    backend = TorchBackend(str(adapter), max_batch=1)
+    backend = TorchBackend(BackendOptions(str(adapter), max_batch=1))
     assert (backend.info.model, backend.info.vocabulary.chat_template) == ("adapter", "its own")
     weight = Checkpoint(str(adapter)).weights()["model.layers.0.self_attn.q_proj.weight"].read()
     assert (backend.model.model.layers[0].self_attn.q_proj.weight.detach().numpy() == weight).all()

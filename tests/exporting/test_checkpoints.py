@@ -9,6 +9,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from cloud_verifier.backends import BackendOptions
 from cloud_verifier.backends.torch import TorchBackend
 from parts import ggufs, tiny
 from sqs_core.checkpoint import Checkpoint
@@ -59,11 +60,11 @@ def test_a_model_saved_with_no_head_is_served_if_its_embedding_is_tied(family, t
     shutil.copy(whole / "tokenizer.json", folder)
     assert Checkpoint(str(folder)).config["architectures"] == [f"{family.title()}Model"]
     assert matches_transformers(folder)
-    served = TorchBackend(str(folder), device="cpu").model
+    served = TorchBackend(BackendOptions(str(folder), device="cpu")).model
     assert torch.equal(served.lm_head.weight, tiny.reference(whole).lm_head.weight)
 
     tiny.edit_config(folder, tie_word_embeddings=False)
-    for load in (tiny.bundle, lambda folder: TorchBackend(str(folder))):
+    for load in (tiny.bundle, lambda folder: TorchBackend(BackendOptions(str(folder)))):
         with pytest.raises(ModelError, match=r"has no tensor lm_head\.weight"):
             load(folder)
 
@@ -132,7 +133,7 @@ def test_a_pickle_never_runs_code(folder, form):
     with pytest.raises(ModelError, match=r"could run code, so it was not loaded\. Get the model as safetensors"):
         tiny.bundle(folder)
     with pytest.raises(ModelError, match="could run code"):
-        TorchBackend(str(folder))
+        TorchBackend(BackendOptions(str(folder)))
     assert not (folder / "ran").exists()
 
 

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from cloud_verifier.backends import BackendOptions
 from cloud_verifier.backends.onnx import OnnxBackend
 from cloud_verifier.backends.torch import TorchBackend
 from parts import ggufs, tiny
@@ -27,7 +28,7 @@ def stating(folder, **fields):
 
 def test_the_backends_announce_them(folder):
     name = stating(folder, do_sample=True, **SETTINGS)
-    for backend in (OnnxBackend(tiny.bundle(folder), threads=1), TorchBackend(name)):
+    for backend in (OnnxBackend(tiny.bundle(folder), threads=1), TorchBackend(BackendOptions(name))):
         assert json.dumps(backend.info.to_json()["sampling"]) == json.dumps(SETTINGS)  # top_k stays whole.
 
 

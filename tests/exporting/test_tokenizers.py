@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
+from cloud_verifier.backends import BackendOptions
 from cloud_verifier.backends.onnx import OnnxBackend
 from cloud_verifier.backends.torch import TorchBackend
 from parts import tiny
@@ -214,7 +215,9 @@ def test_a_file_of_the_wrong_shape_is_named(name, fields, tmp_path):
 @pytest.mark.parametrize("backend", ["onnx", "torch"])
 def test_a_verifier_serves_the_whole_tokenizer(backend, tmp_path):
     source = KINDS["two files and added_tokens.json"](tiny.checkpoint(tmp_path / "model", vocab_size=FIRST_FREE_ID + 1))
-    loaded = OnnxBackend(tiny.bundle(source), threads=1) if backend == "onnx" else TorchBackend(str(source))
+    loaded = (
+        OnnxBackend(tiny.bundle(source), threads=1) if backend == "onnx" else TorchBackend(BackendOptions(str(source)))
+    )
     with serving(loaded) as url:
         agree(Tokenizer.from_str(fetch(f"{url}/v1/tokenizer").text), judge(source), EVERYTHING)
         assert json.loads(fetch(f"{url}/v1/info").text)["vocabulary"]["size"] == FIRST_FREE_ID + 1

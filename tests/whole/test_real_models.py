@@ -3,6 +3,7 @@ import re
 import numpy as np
 import pytest
 
+from cloud_verifier.backends import BackendOptions
 from cloud_verifier.backends.onnx import OnnxBackend
 from cloud_verifier.backends.torch import TorchBackend
 from edge_runtime import Client, InputError
@@ -47,7 +48,9 @@ def test_gpt_neo_on_both_sides_of_its_window():
 def test_greedy_text_is_that_of_transformers(backend, draft):
     """SmolLM2 has another tokenizer."""
     served = (
-        OnnxBackend(obtain(GPT2, "fp32"), max_batch=1) if backend == "onnx" else TorchBackend(GPT2, precision="fp32")
+        OnnxBackend(obtain(GPT2, "fp32"), max_batch=1)
+        if backend == "onnx"
+        else TorchBackend(BackendOptions(GPT2, precision="fp32"))
     )
     prompt = obtain(GPT2).tokenizer().encode("The history of the city").ids
     expected = tiny.greedy(GPT2, prompt, 20)

@@ -12,6 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from cloud_verifier.backends import BackendOptions
 from cloud_verifier.backends.torch import TorchBackend
 from cloud_verifier.backends.vllm import ENGINE, VllmBackend
 from edge_runtime import Client, ModelError
@@ -50,7 +51,8 @@ def started(model, *options, runner="V1", gate=""):
     path = [ROOT / "tests", *([ROOT / "tests/parts/interpreted_triton"] if runner == "V2" else [])]
     settings = [f"PYTHONPATH={os.pathsep.join(map(str, path))}", f"SQS_TEST_GATE={gate}"]
     command = ["env", *settings, f"VLLM_USE_V2_MODEL_RUNNER={int(runner == 'V2')}", str(BIN / "python"), *ENGINE[1:]]
-    backend = VllmBackend(str(model), ["--block-size=32", *options], "fp32", engine=command)
+    flags = "--block-size=32", *options
+    backend = VllmBackend(BackendOptions(str(model), precision="fp32", engine_options=flags), command)
     try:
         yield backend
     finally:
@@ -90,7 +92,7 @@ def test_a_real_models_text_is_the_torch_backends_with_no_top_k_and_with_penalti
         with serving(backend) as url, Client(DRAFT, url, threads=1) as client, ThreadPoolExecutor(6) as pool:
             return list(pool.map(lambda case: client.generate("Why is the sky blue?", **case), cases))
 
-    expected = answers(TorchBackend(TARGET, precision="fp32"))
+    expected = answers(TorchBackend(BackendOptions(TARGET, precision="fp32")))
     with started(TARGET, EAGER, "--max-model-len=256") as backend:
         results = answers(backend)
     assert [each.token_ids for each in results] == [each.token_ids for each in expected]

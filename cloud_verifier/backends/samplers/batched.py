@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cloud_verifier.backends import Rows
 from cloud_verifier.backends.samplers.penalties import Penalties
-from cloud_verifier.backends.samplers.table import DrawTable
+from cloud_verifier.backends.samplers.table import DrawTable, with_firsts
 from cloud_verifier.backends.staging import Arrays, StagedTensors, Staging, bucket
 from sqs_core.method.lattice import MAX_SUPPORT
 from sqs_core.method.noise import GAMMA, MULTIPLIERS
@@ -153,35 +153,29 @@ def _proposals(batch: Sequence[Rows], count: int) -> Arrays:
     proposed = np.zeros((count, 1), np.int64)
     support = np.zeros((count, MAX_SUPPORT), np.int64)
     q_hat = np.zeros((count, MAX_SUPPORT), np.float32)
-    first = 0
-    for rows in batch:
+    for rows, first in with_firsts(batch):
         for row, proposal in enumerate(rows.proposals, first):
             lattice = proposal.lattice
             proposed[row] = proposal.token
             support[row, : len(lattice.ids)] = lattice.ids
             q_hat[row, : len(lattice.ids)] = lattice.counts
-        first += rows.scored
     return {"proposed": proposed, "support": support, "q_hat": q_hat / q_hat.sum(axis=1, keepdims=True).clip(min=1)}
 
 
 def _mask(batch: Sequence[Rows], count: int, vocabulary: int) -> np.ndarray:
     mask = np.full((count, -(-vocabulary // 32)), -1, np.int32)
-    first = 0
-    for rows in batch:
+    for rows, first in with_firsts(batch):
         if rows.mask is not None:
             mask[first : first + rows.scored] = rows.mask
-        first += rows.scored
     return mask
 
 
 def _guesses(batch: Sequence[Rows], count: int) -> np.ndarray:
     """[rows, MAX_ROUND]: the guessed tokens above each row, which its penalties count too. The rest is -1."""
     guesses = np.full((count, MAX_ROUND), -1, np.int64)
-    first = 0
-    for rows in batch:
+    for rows, first in with_firsts(batch):
         if rows.sampling.uses_history:
             for row in range(1, rows.scored):
                 path = rows.guesses_to(row)
                 guesses[first + row, : len(path)] = path
-        first += rows.scored
     return guesses

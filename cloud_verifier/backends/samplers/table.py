@@ -1,6 +1,7 @@
 """The one array that the batched sampler sends to the host, read as `Draws`. It needs no torch."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,10 +40,10 @@ class TableDraws:
         return ids.astype(np.intp), log_probabilities
 
 
+def with_firsts(batch: Sequence[Rows]) -> Iterator[tuple[Rows, int]]:
+    """Each request, with the place of its first scored row among those of the pass."""
+    return zip(batch, accumulate([len(rows.parents) for rows in batch], initial=0), strict=False)
+
+
 def split(table: DrawTable, batch: Sequence[Rows]) -> list[TableDraws]:
-    draws = []
-    first = 0
-    for rows in batch:
-        draws.append(TableDraws(table, first, rows.top))
-        first += len(rows.parents)
-    return draws
+    return [TableDraws(table, first, rows.top) for rows, first in with_firsts(batch)]

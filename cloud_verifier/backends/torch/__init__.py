@@ -28,42 +28,27 @@ _UNSTATED_CONTEXT = 4096
 _MAX_ROWS = 1024
 
 
-def load(options: BackendOptions) -> "TorchBackend":
-    own: dict[str, Any] = {"trust_remote_code": options.trust_remote_code, "cuda_graphs": not options.no_cuda_graphs}
-    return TorchBackend(options.model, precision=options.precision, **options.placement | own)
-
-
 class TorchBackend(Backend):
     max_rows = _MAX_ROWS
 
-    def __init__(
-        self,
-        name: str,
-        *,
-        precision: str | None = None,
-        device: str | None = None,
-        threads: int | None = None,
-        context: int | None = None,
-        max_batch: int | None = None,
-        trust_remote_code: bool = False,
-        cuda_graphs: bool = True,
-    ) -> None:
-        if threads:
-            torch.set_num_threads(threads)
-        place = loading.choose_device(device)
-        checkpoint = Checkpoint(name)
-        self.model, precision = loading.load_model(checkpoint, precision, place, trust_remote_code)
+    def __init__(self, options: BackendOptions) -> None:
+        if options.threads:
+            torch.set_num_threads(options.threads)
+        place = loading.choose_device(options.device)
+        checkpoint = Checkpoint(options.model)
+        trusted = options.trust_remote_code
+        self.model, precision = loading.load_model(checkpoint, options.precision, place, trusted)
         if method := quantisation(checkpoint.config):
             precision = f"{method} weights, {precision}"
         config = self.model.config.get_text_config()
-        tokenizer, vocabulary = checkpoint.tokenizer(config.vocab_size, trust_remote_code=trust_remote_code)
+        tokenizer, vocabulary = checkpoint.tokenizer(config.vocab_size, trust_remote_code=trusted)
         self.tokenizer_json = tokenizer.to_str()
-        longest = getattr(config, "max_position_embeddings", None) or context or _UNSTATED_CONTEXT
+        longest = getattr(config, "max_position_embeddings", None) or options.context or _UNSTATED_CONTEXT
         self.info = Info(
             model=checkpoint.name,
             precision=precision,
             runtime=f"torch {torch.__version__} on {place}",
-            context_length=min(context or longest, longest),
+            context_length=min(options.context or longest, longest),
             target=identity(checkpoint.revision(), precision),
             vocabulary=vocabulary,
             sampling=checkpoint.sampling(),
@@ -74,10 +59,10 @@ class TorchBackend(Backend):
             runner = startup.best_runner(self.model, self.info.context_length, self.chunk, self.max_rows)
             self.runner: Any = runner  # Each runner has a cache of its own type.
             self._paged = isinstance(runner, PagedRunner)
-            self._graphed = cuda_graphs and self._paged and self._check_graphs()
+            self._graphed = not options.no_cuda_graphs and self._paged and self._check_graphs()
         if isinstance(runner, SingleRunner) and runner.stepwise:
             self.chunk = 64  # The state after each of its tokens is held until the pass ends.
-        self.max_requests = (max_batch or (32 if place.type == "cpu" else 128)) if self._paged else 1
+        self.max_requests = (options.max_batch or (32 if place.type == "cpu" else 128)) if self._paged else 1
         self.warm_up = RUNS_BEFORE_CAPTURE if self._graphed else 0
         self.sampler = BatchedSampler(vocabulary.size, self.model.device)
 
@@ -138,6 +123,9 @@ class TorchBackend(Backend):
         if len(self._gpus) != 1:
             return False
         return startup.graphs_work(self.runner, cuda_recorder(self.model.device), self.model.dtype)
+
+
+load = TorchBackend
 
 
 @contextmanager

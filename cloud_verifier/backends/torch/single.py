@@ -39,9 +39,8 @@ class SingleRunner:
         self._logits(Rows(past := Past(), (), 0, [0] * _SAMPLE))
         layers = past.cache.layers if cached else ()
         self._rewinds = all(type(layer) is DynamicLayer for layer in layers)
-        self._token_bytes = (
-            _bytes([getattr(layer, name, None) for layer in layers for name in ("keys", "values")]) // _SAMPLE
-        )
+        planes = [getattr(layer, name, None) for layer in layers for name in ("keys", "values")]
+        self._token_bytes = _bytes(planes) // _SAMPLE
         states = [getattr(layer, name, {}) for layer in layers for name in ("conv_states", "recurrent_states")]
         self._state_bytes = _bytes([state for each in states for state in each.values()])
 

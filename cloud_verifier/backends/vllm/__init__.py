@@ -16,7 +16,7 @@ from cloud_verifier.backends.samplers.table import TableDraws, split
 from cloud_verifier.backends.vllm.check import check_rollback
 from cloud_verifier.backends.vllm.facts import check_version
 from cloud_verifier.backends.vllm.messages import PassEncoder, VerifierCache, decode_reply
-from cloud_verifier.backends.vllm.supervisor import Connection, Supervisor, wait_for
+from cloud_verifier.backends.vllm.supervisor import Connection, Supervisor
 from sqs_core.checkpoint import Checkpoint
 from sqs_core.checkpoint.config import quantisation
 from sqs_core.errors import InputError, ModelError
@@ -40,39 +40,30 @@ def load(options: BackendOptions) -> "VllmBackend":
     if options.precision not in (None, *_DTYPES):
         raise InputError(f"for {options.precision} on vLLM, name a quantised checkpoint, or pass `-- --quantization`")
     check_version()  # Before any download.
-    flags = [f"--max-model-len={options.context}"] if options.context else []
-    flags += ["--trust-remote-code"] if options.trust_remote_code else []
-    flags += options.engine_options
     if options.threads:  # The engine's process inherits these.
         os.environ.update(OMP_NUM_THREADS=str(options.threads), VLLM_CPU_OMP_THREADS_BIND="nobind")
-    return VllmBackend(options.model, flags, options.precision, options.max_batch, options.engine_timeout)
+    return VllmBackend(options)
 
 
 class VllmBackend(Backend):
-    def __init__(
-        self,
-        name: str,
-        options: Sequence[str] = (),
-        precision: str | None = None,
-        max_batch: int | None = None,
-        timeout_s: float = 60,
-        engine: Sequence[str] = ENGINE,
-    ) -> None:
-        """`options` are vLLM's own flags."""
-        checkpoint = Checkpoint(name)
+    def __init__(self, options: BackendOptions, engine: Sequence[str] = ENGINE) -> None:
+        flags = [f"--max-model-len={options.context}"] if options.context else []
+        flags += ["--trust-remote-code"] if options.trust_remote_code else []
+        flags += options.engine_options
+        checkpoint = Checkpoint(options.model)
         revision = checkpoint.revision()
-        source = (name, revision) if checkpoint.source.snapshot else (str(checkpoint.folder.resolve()), "")
-        if precision or not quantisation(checkpoint.config):  # Left alone, vLLM would round fp32 to half precision.
-            precision = precision or checkpoint.precision()
-            options = [f"--dtype={_DTYPES[precision]}", *options]
+        source = (options.model, revision) if checkpoint.source.snapshot else (str(checkpoint.folder.resolve()), "")
+        if options.precision or not quantisation(checkpoint.config):  # Left alone, vLLM would round fp32 to 16 bits.
+            precision = options.precision or checkpoint.precision()
+            flags.insert(0, f"--dtype={_DTYPES[precision]}")
             if not checkpoint.is_plain:
                 source = str(converted(checkpoint, precision)), ""
-        self.engine = Supervisor([*engine, *source, *options], timeout_s)
+        self.engine = Supervisor([*engine, *source, *flags], options.engine_timeout)
         try:
             self._facts = facts = self.engine.connection.facts
             if facts.max_rows < _MIN_ROWS:
                 raise InputError(f"vLLM's --max-num-batched-tokens must be {_MIN_ROWS} or more")
-            trusted = "--trust-remote-code" in options
+            trusted = "--trust-remote-code" in flags
             tokenizer, vocabulary = checkpoint.tokenizer(facts.width, trust_remote_code=trusted)
             self.tokenizer_json = tokenizer.to_str()
             self.info = Info(
@@ -86,7 +77,7 @@ class VllmBackend(Backend):
             )
             self.ranks = facts.ranks
             self.stages = facts.stages
-            self.max_requests = min(max_batch or _MAX_BATCH, facts.max_requests)
+            self.max_requests = min(options.max_batch or _MAX_BATCH, facts.max_requests)
             self.max_rows = min(_MAX_ROWS, facts.max_rows)
             self.chunk = min(64 if facts.device == "cpu" else 512, self.max_rows - MAX_ROUND - 2)
             self._numbers = count()
@@ -140,7 +131,7 @@ class VllmBackend(Backend):
             if not self._lock.wait_for(lambda: encoder.fits(batch), _RELEASE_S):
                 raise MemoryError
             reply = connection.send(rank, encoder.encode(batch))
-        return lambda: split(decode_reply(wait_for(reply)), batch)
+        return lambda: split(decode_reply(reply.result()), batch)
 
     def _use(self, connection: Connection) -> None:
         facts = connection.facts

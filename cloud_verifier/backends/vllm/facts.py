@@ -1,9 +1,7 @@
 """Which vLLM is installed, and what its engine reports once it has loaded."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import PackageNotFoundError, version
-
-from packaging.specifiers import SpecifierSet
 
 from sqs_core.errors import ModelError
 
@@ -16,15 +14,17 @@ def check_version() -> str:
         found = version("vllm")
     except PackageNotFoundError:
         raise ModelError(f"the vllm backend needs vLLM: {advice}") from None
-    if not SpecifierSet(f"=={SERIES}.*").contains(found, prereleases=True):
+    if not found.startswith(f"{SERIES}."):
         raise ModelError(f"this release of sqs-sd works with vLLM {SERIES}, not {found}: {advice}")
     return found
 
 
 @dataclass(frozen=True)
 class Facts:
-    runtime: str
-    device: str
+    """Those that are compared are what the verifier relies on, and must be the same after a restart."""
+
+    runtime: str = field(compare=False)
+    device: str = field(compare=False)
     precision: str
     variant: str  # Whatever else in vLLM's options changes the distribution.
     files: str  # Changes when the checkpoint does.
@@ -34,13 +34,7 @@ class Facts:
     stages: int
     max_requests: int  # In one pass.
     max_rows: int
-    graph_sizes: list[int]  # Rising. A pass is padded to the next, and replayed as a CUDA graph.
-    blocks: int  # On each rank.
-    block_tokens: int
-    block_bytes: int
-
-    @property
-    def invariants(self) -> tuple[object, ...]:
-        """What the verifier relies on, which must be the same after a restart."""
-        limits = self.context, self.ranks, self.stages, self.max_requests, self.max_rows
-        return self.files, self.precision, self.variant, self.width, limits
+    graph_sizes: list[int] = field(compare=False)  # Rising. A pass is padded to the next, and replayed as a CUDA graph.
+    blocks: int = field(compare=False)  # On each rank.
+    block_tokens: int = field(compare=False)
+    block_bytes: int = field(compare=False)

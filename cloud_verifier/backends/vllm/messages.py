@@ -3,16 +3,15 @@
 A `PassEncoder` in the verifier and a `PassDecoder` in each worker of the rank keep one picture of every cache, so a
 message holds only what changed. Every message must therefore be decoded, and in the order of encoding.
 
-A message is a header, then words of 64 bits, floats of 64 bits, and the masks. The words are the released caches,
-and then for each request: its counts, tokens, noise keys and new blocks, its settings if they are new, and its
-proposals. A reply is the pass's `DrawTable`, or nothing if the sampler ran out of memory.
+A message is marshalled, which is quick and, unlike a pickle, can name no code to run: it may cross a network. A reply
+is the pass's `DrawTable`, or nothing if the sampler ran out of memory.
 """
 
+import marshal
 import struct
-from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import islice
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +22,7 @@ from sqs_core.method.sampling import Sampling
 
 OUT_OF_MEMORY = b""
 
-_HEADER = struct.Struct("=6Q")  # The vocabulary, `top`, and the counts of released caches, requests, words and floats.
+_MARSHAL_VERSION = 2  # Later ones spend time on looking for repeated objects.
 _COLUMNS = struct.Struct("=I")
 
 
@@ -80,36 +79,27 @@ class PassEncoder:
 
     def encode(self, batch: Sequence[Rows]) -> bytes:
         """The rows must be chains that start within their caches, and the batch must fit."""
-        released = len(self._released)
-        words = self._released
-        self._released = []
-        floats: list[float] = []
-        masks = []
-        for rows in batch:
-            cache: VerifierCache = rows.cache
-            if cache.encoder is not self:
-                _empty(cache, self)
-            blocks = [self._free.pop() for _ in range(self._blocks_needed(rows))]
-            settings = rows.sampling, rows.prompt_length
-            is_new = rows.text is not cache.text or settings != cache.settings
-            words += cache.number, rows.start, len(rows.tokens), len(rows.parents), len(blocks), len(rows.proposals)
-            words += is_new, rows.mask is not None
-            words += rows.tokens
-            words += rows.keys
-            words += blocks
-            if is_new:
-                _write_settings(words, floats, *settings)
-                cache.text = rows.text
-                cache.settings = settings
-            for proposal in rows.proposals:
-                words += proposal.token, len(proposal.lattice.ids), *proposal.lattice.ids, *proposal.lattice.counts
-            if rows.mask is not None:
-                masks.append(rows.mask.tobytes())
-            cache.blocks += blocks
-            cache.length = rows.end
+        released, self._released = self._released, []
+        requests = [self._encode_rows(rows) for rows in batch]
         top = max([rows.top for rows in batch])
-        header = _HEADER.pack(self._vocabulary, top, released, len(batch), len(words), len(floats))
-        return b"".join([header, array("Q", words), array("d", floats), *masks])
+        return marshal.dumps((self._vocabulary, top, released, requests), _MARSHAL_VERSION)
+
+    def _encode_rows(self, rows: Rows) -> tuple[object, ...]:
+        cache: VerifierCache = rows.cache
+        if cache.encoder is not self:
+            _empty(cache, self)
+        blocks = [self._free.pop() for _ in range(self._blocks_needed(rows))]
+        cache.blocks += blocks
+        cache.length = rows.end
+        settings = None
+        if rows.text is not cache.text or (rows.sampling, rows.prompt_length) != cache.settings:
+            cache.text = rows.text
+            cache.settings = rows.sampling, rows.prompt_length
+            settings = vars(rows.sampling), rows.prompt_length
+        tokens = list(map(int, rows.tokens))  # marshal would write one of numpy's integers as bytes.
+        proposals = [(each.token, each.lattice.ids, each.lattice.counts) for each in rows.proposals]
+        mask = None if rows.mask is None else rows.mask.tobytes()
+        return cache.number, rows.start, tokens, list(rows.keys), blocks, settings, proposals, mask
 
     def _blocks_needed(self, rows: Rows) -> int:
         held = len(rows.cache.blocks) if rows.cache.encoder is self else 0
@@ -121,35 +111,27 @@ class PassDecoder:
         self._caches: dict[int, WorkerCache] = {}
 
     def decode(self, message: bytes) -> Pass:
-        vocabulary, top, releases, requests, word_count, float_count = _HEADER.unpack_from(message)
-        floats_at = _HEADER.size + 8 * word_count
-        masks_at = floats_at + 8 * float_count
-        words = iter(array("Q", message[_HEADER.size : floats_at]).tolist())
-        floats = iter(array("d", message[floats_at:masks_at]))
-        released = [self._caches.pop(number) for number in islice(words, releases)]
-        batch = []
-        for _ in range(requests):
-            number, start, count, scored, blocks, proposals, is_new, has_mask = islice(words, 8)
-            if (cache := self._caches.get(number)) is None:
-                cache = self._caches[number] = WorkerCache(str(number))
-            tokens = list(islice(words, count))
-            keys = list(islice(words, scored))
-            cache.new_blocks = list(islice(words, blocks))
-            cache.blocks += cache.new_blocks
-            if is_new:
-                cache.sampling, cache.prompt_length = _read_settings(words, floats)
-                cache.tokens = cache.tokens[:start]  # `Penalties` tells requests apart by their lists.
-            cache.tokens[start:] = tokens
-            rows = Rows(cache, cache.tokens, start, tokens, chain(scored), keys, cache.sampling, cache.prompt_length)
-            rows.top = top
-            if proposals:
-                rows.proposals = [_read_proposal(words) for _ in range(proposals)]
-            if has_mask:
-                width = -(-vocabulary // 32)
-                rows.mask = np.frombuffer(message, np.int32, scored * width, masks_at).reshape(scored, width)
-                masks_at += rows.mask.nbytes
-            batch.append(rows)
-        return Pass(batch, released, vocabulary)
+        vocabulary, top, numbers, requests = marshal.loads(message)
+        released = [self._caches.pop(number) for number in numbers]
+        return Pass([self._decode_rows(request, vocabulary, top) for request in requests], released, vocabulary)
+
+    def _decode_rows(self, request: tuple[Any, ...], vocabulary: int, top: int) -> Rows:
+        number, start, tokens, keys, blocks, settings, proposals, mask = request
+        if (cache := self._caches.get(number)) is None:
+            cache = self._caches[number] = WorkerCache(str(number))
+        cache.new_blocks = blocks
+        cache.blocks += blocks
+        if settings:
+            sampling, cache.prompt_length = settings
+            cache.sampling = Sampling(**sampling)
+            cache.tokens = cache.tokens[:start]  # `Penalties` tells requests apart by their lists.
+        cache.tokens[start:] = tokens
+        rows = Rows(cache, cache.tokens, start, tokens, chain(len(keys)), keys, cache.sampling, cache.prompt_length)
+        rows.top = top
+        rows.proposals = [Proposal(token, Lattice(ids, counts)) for token, ids, counts in proposals]
+        if mask is not None:
+            rows.mask = np.frombuffer(mask, np.int32).reshape(len(keys), -(-vocabulary // 32))
+        return rows
 
 
 def encode_reply(table: DrawTable) -> bytes:
@@ -167,23 +149,3 @@ def _empty(cache: VerifierCache, encoder: PassEncoder | None) -> None:
     cache.length = 0
     cache.blocks = []
     cache.text = None
-
-
-def _write_settings(words: list[int], floats: list[float], sampling: Sampling, prompt_length: int) -> None:
-    words += prompt_length, sampling.top_k, len(sampling.logit_bias)
-    words += [token for token, _ in sampling.logit_bias]
-    floats += sampling.temperature, sampling.top_p, sampling.min_p
-    floats += sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty
-    floats += [bias for _, bias in sampling.logit_bias]
-
-
-def _read_settings(words: Iterator[int], floats: Iterator[float]) -> tuple[Sampling, int]:
-    prompt_length, top_k, biases = islice(words, 3)
-    temperature, top_p, min_p, repetition, presence, frequency = islice(floats, 6)
-    logit_bias = tuple(zip(islice(words, biases), islice(floats, biases), strict=True))
-    return Sampling(temperature, top_k, top_p, min_p, repetition, presence, frequency, logit_bias), prompt_length
-
-
-def _read_proposal(words: Iterator[int]) -> Proposal:
-    token, support = islice(words, 2)
-    return Proposal(token, Lattice(tuple(islice(words, support)), tuple(islice(words, support))))

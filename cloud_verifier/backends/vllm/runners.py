@@ -119,9 +119,8 @@ class RunnerV2(WorkerRunner):
         states.prompt_len.np[slot] = rows.end
         states.prefill_len.np[slot] = rows.end
         states.max_seq_len[slot] = rows.end + 1
-        if rope := getattr(
-            self._runner.model_state, "rope_state", None
-        ):  # In text, every axis of M-RoPE counts tokens.
+        # In text, every axis of M-RoPE counts tokens.
+        if rope := getattr(self._runner.model_state, "rope_state", None):
             for axis in range(rope.num_dims):
                 rope.prefill_positions.stage_write(rope.num_dims * slot + axis, rows.start, range(rows.start, rows.end))
 
@@ -144,9 +143,7 @@ class RunnerV1(WorkerRunner):
     def __init__(self, worker: Any) -> None:
         super().__init__(worker)
         self._context: int = worker.vllm_config.model_config.max_model_len
-        self._prompts: dict[
-            str, NDArray[np.int32]
-        ] = {}  # As arrays, since copying a list takes a hundred times as long.
+        self._prompts: dict[str, NDArray[np.int32]] = {}  # A list would take a hundred times as long to copy.
         self._batch: Sequence[Rows] = ()
         self._places = torch.empty(0)
         self._prepare_own_inputs = self._runner._prepare_inputs
@@ -184,12 +181,10 @@ class RunnerV1(WorkerRunner):
         self._worker.execute_model(step)
         state = runner.execute_model_state
 
-        def logits(span: slice) -> Tensor:
-            done = span.stop <= MAX_SAMPLED_ROWS
-            found: Tensor = (
-                state.logits[span] if done else runner.model.compute_logits(state.hidden_states[self._places[span]])
-            )
-            return found
+        def logits(span: slice) -> Any:
+            if span.stop <= MAX_SAMPLED_ROWS:
+                return state.logits[span]
+            return runner.model.compute_logits(state.hidden_states[self._places[span]])
 
         return logits
 

@@ -10,9 +10,9 @@ import sys
 import threading
 import time
 from collections.abc import Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from itertools import count
-from queue import SimpleQueue
 
 from cloud_verifier.backends.vllm.facts import Facts
 from cloud_verifier.backends.vllm.frames import Frame, read_frames, write_frame
@@ -22,7 +22,6 @@ from sqs_core.wire.errors import Code, ProtocolError
 _log = logging.getLogger(__name__)
 
 _EngineProcess = subprocess.Popen[bytes]
-PendingReply = SimpleQueue[bytes | None]  # It gets one item, which is None if the engine stopped first.
 
 _RETRY_S = 10
 _GRACE_S = 3
@@ -43,14 +42,14 @@ class Connection:
         self.facts = Facts(**fields)
         self.up = True
         self._tags = count()
-        self._in_flight: dict[int, tuple[float, PendingReply]] = {}  # When each was sent, oldest first.
+        self._in_flight: dict[int, tuple[float, Future[bytes]]] = {}  # When each was sent, oldest first.
         self._lock = threading.Lock()  # Never held over a write, which blocks while the engine hangs.
         threading.Thread(target=self._receive, name="engine-replies", daemon=True).start()
 
-    def send(self, rank: int, message: bytes) -> PendingReply:
+    def send(self, rank: int, message: bytes) -> Future[bytes]:
         """Only one thread may send at a time."""
         tag = next(self._tags)
-        reply = PendingReply()
+        reply = Future[bytes]()
         with self._lock:
             if not self.up:
                 raise _restarting()
@@ -69,21 +68,15 @@ class Connection:
         with self._lock:
             self.up = False
             while self._in_flight:
-                self._in_flight.popitem()[1][1].put(None)
+                self._in_flight.popitem()[1][1].set_exception(_restarting())
 
     def _receive(self) -> None:
         with self._output:
             for frame in read_frames(self._output):
                 with self._lock:
                     if waiting := self._in_flight.pop(frame.tag, None):
-                        waiting[1].put(frame.body)
+                        waiting[1].set_result(frame.body)
         self.fail()
-
-
-def wait_for(reply: PendingReply) -> bytes:
-    if (body := reply.get()) is None:
-        raise _restarting()
-    return body
 
 
 class Supervisor:
@@ -142,7 +135,7 @@ class Supervisor:
         watchdog.start()
         try:
             connection = self._start()
-            if connection.facts.invariants != self.connection.facts.invariants:
+            if connection.facts != self.connection.facts:
                 _kill(self.process)
                 raise ModelError("it came back with another model: restart the verifier")
         except (ModelError, OSError) as error:

@@ -29,12 +29,11 @@ class PassWorker:
         causal = all(type(each) in _REVERSIBLE and not getattr(each, "non_causal", False) for each in layers)
         compilation = self.vllm_config.compilation_config
         has_graphs = compilation.cudagraph_mode != CUDAGraphMode.NONE and self.device.type != "cpu"
+        block_sizes = resolve_kv_cache_block_sizes(generate_scheduler_kv_cache_config([cache]), self.vllm_config)
         return {
             "can_roll_back": len(specs) == 1 and causal,
             "blocks": cache.num_blocks,
-            "block_tokens": resolve_kv_cache_block_sizes(generate_scheduler_kv_cache_config([cache]), self.vllm_config)[
-                0
-            ],
+            "block_tokens": block_sizes[0],
             "graph_sizes": sorted(compilation.cudagraph_capture_sizes or []) if has_graphs else [],
         }
 
