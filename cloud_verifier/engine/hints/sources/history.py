@@ -37,20 +37,20 @@ class History:
         self.index.index(len(self._tokens))
 
 
-_Place = tuple[Sequence[int], Match]  # With the tokens that it lies in, since another request may replace those.
+_HistoryMatch = tuple[Sequence[int], Match]  # With the tokens that it lies in, since another request may replace those.
 
 
 class HistoryHints(HintSource):
-    start: _Place = (), NO_MATCH
+    start: _HistoryMatch = (), NO_MATCH
 
-    def follow(self, state: _Place, prefix: Prefix) -> _Place:
+    def follow(self, state: _HistoryMatch, prefix: Prefix) -> _HistoryMatch:
         tokens, previous = state
         if previous.length and tokens[previous.position] == prefix.tail[0]:
             return tokens, Match(previous.position + 1, previous.length + 1)
         index = self.memory.table(History).index
         return (index.tokens, Match(*index.find(prefix.tail))) if index else self.start
 
-    def evidence(self, state: _Place, prefix: Prefix, min_probability: float, weak: bool) -> Iterable[Evidence]:
+    def evidence(self, state: _HistoryMatch, prefix: Prefix, min_probability: float, weak: bool) -> Iterable[Evidence]:
         tokens, match = state
         return _KINDS.evidence(tokens, match) if match.length and tokens[match.position] != _END else ()
 
