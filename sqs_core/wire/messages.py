@@ -151,12 +151,8 @@ class Tokens:
     frames: int = 0  # Hints frames received so far, modulo 256.
     held_ms: int = 0  # How long ago the last of them arrived.
     finish: Finish = Finish.NO
-    sources: tuple[Source, ...] = ()  # Of each token but the last, which the pass drew. By default, the draft.
+    sources: tuple[Source, ...] = ()  # Of each token but the last, which the pass drew.
     logprobs: tuple[TokenLogprobs, ...] = ()  # Of each token, if the Open asked.
-
-    def __post_init__(self) -> None:
-        if not self.sources:
-            object.__setattr__(self, "sources", (Source.DRAFT,) * (len(self.tokens) - 1))
 
 
 @dataclass(frozen=True)

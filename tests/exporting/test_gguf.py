@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from cloud_verifier.backends import BackendOptions
 from cloud_verifier.backends.torch import TorchBackend
 from parts import ggufs, tiny
 from parts.running import refused, run
@@ -87,7 +88,7 @@ def test_a_split_file_is_read_from_any_part_or_its_folder(pair, write, tmp_path)
 
 
 def test_the_torch_backend_serves_it_with_its_template_and_end_tokens(pair, write):
-    backend = TorchBackend(str(write("sha256-0f")), max_batch=1)  # Ollama's files have no suffix.
+    backend = TorchBackend(BackendOptions(str(write("sha256-0f")), max_batch=1))  # Ollama's files have no suffix.
     vocabulary = backend.info.vocabulary
     original = pair.target.manifest.vocabulary
     assert (vocabulary.fingerprint, vocabulary.added_tokens) == (original.fingerprint, original.added_tokens)
