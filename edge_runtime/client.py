@@ -1,20 +1,33 @@
 """The Python API, blocking and asynchronous."""
 
 import asyncio
+import os
 import threading
 import weakref
 from collections.abc import AsyncGenerator, Awaitable, Callable, Generator, Sequence
 from contextlib import suppress
+from dataclasses import replace
+from functools import wraps
 from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from edge_runtime import defaults
+from edge_runtime.backlog import Backlog
 from edge_runtime.blocking import BlockingCall
-from edge_runtime.keywords import Keywords
-from edge_runtime.results import Piece, Result
-from edge_runtime.runtime import Runtime
-from edge_runtime.text.prompt import MessageMapping, Prompt
-from sqs_core.errors import InputError
+from edge_runtime.draft import EdgeDraft
+from edge_runtime.draft.worker import DraftSettings
+from edge_runtime.drafting.timing import Timing
+from edge_runtime.driver import Driver
+from edge_runtime.keywords import JsonMapping, Keywords
+from edge_runtime.options import Options
+from edge_runtime.results import Piece, Result, Stats
+from edge_runtime.scope import replace_account_scope, scope_id
+from edge_runtime.target import TargetCache
+from edge_runtime.text.prompt import Prompt, PromptTooLongError
+from edge_runtime.text.schemas import check_piece
+from edge_runtime.transport import Transport
+from edge_runtime.transport.http import Http, TransientError
+from sqs_core.errors import InputError, check_range
 
 T = TypeVar("T")
 Self = TypeVar("Self")
@@ -32,7 +45,9 @@ def _keywords_of(
 _with_keywords = _keywords_of(Keywords)
 
 
-class _ClientBase:
+class AsyncClient:
+    """A verifier and, if one is named, a draft. It takes any number of requests at once, all on one event loop."""
+
     def __init__(
         self,
         draft: str | Path | None = None,
@@ -46,16 +61,15 @@ class _ClientBase:
         patience: float = defaults.PATIENCE_S,
         draft_cache_mb: float = defaults.DRAFT_CACHE_MB,
     ) -> None:
-        settings = {"provider": provider, "threads": threads, "context": context, "draft_cache_mb": draft_cache_mb}
-        self._runtime = Runtime(draft, cloud, api_key, ca_file, patience, **settings)
-        self._start()
-
-    def _start(self) -> None:
-        """Set up whatever runs the event loop."""
-
-
-class AsyncClient(_ClientBase):
-    """A verifier and, if one is named, a draft. It takes any number of requests at once, all on one event loop."""
+        check_range("patience", patience, 0.1, 86400)
+        url = cloud or os.environ.get("SQS_CLOUD") or defaults.CLOUD
+        draft = os.environ.get("SQS_DRAFT") if draft is None else draft
+        timing = Timing()
+        self._http = Http(url, api_key or os.environ.get("SQS_API_KEY"), ca_file, heartbeat_s=patience / 6)
+        self._targets = TargetCache(self._http, patience)  # `serve` and `doctor` read it too.
+        self._transport = Transport(self._http, timing, patience)
+        self._draft = EdgeDraft(draft, DraftSettings(provider, threads, context, draft_cache_mb), timing, self._targets)
+        self._requests: set[asyncio.Task[None]] = set()
 
     async def __aenter__(self) -> "AsyncClient":
         return self
@@ -65,45 +79,114 @@ class AsyncClient(_ClientBase):
 
     async def close(self) -> None:
         """End every request, and let go of the draft."""
-        await self._runtime.aclose()
+        for request in self._requests:
+            request.cancel()
+        await asyncio.gather(*self._requests, return_exceptions=True)
+        self._draft.close()
+        await self._transport.close()
 
     @_with_keywords
     async def generate(self, prompt: Prompt, **options: Any) -> Result:
         """Answer a prompt: a string, a list of chat messages, or a list of token ids."""
-        return await self._runtime.generate(prompt, **options)
+        result = [piece async for piece in self.stream(prompt, **options)][-1].result
+        assert result is not None
+        return result
 
     @_with_keywords
-    async def chat(self, messages: Sequence[MessageMapping], **options: Any) -> Result:
+    async def chat(self, messages: Sequence[JsonMapping], **options: Any) -> Result:
         """Write the assistant's next turn. Both ends keep their caches from the turn before."""
-        return await self._runtime.generate(_messages(messages), **options)
+        if isinstance(messages, str):
+            raise InputError("chat takes a list of messages; for a string, use generate")
+        return await self.generate(messages, **options)
 
     @_with_keywords
     def stream(self, prompt: Prompt, **options: Any) -> AsyncGenerator[Piece, None]:
         """Yield a piece for each token, and then one that holds the result. Closing the stream ends the request."""
-        return self._runtime.stream(prompt, **options)
+        return self._stream(prompt, options)
 
     @_with_keywords
     async def room(self, prompt: Prompt, **options: Any) -> int:
         """How many tokens an answer to `prompt` could have. It is 0 or less if the prompt would be refused."""
-        return await self._runtime.room(prompt, **options)
+        settings = _checked(options)
+        worker = await self._draft.worker(settings)
+        if worker and not settings.scheme.uses_cloud:
+            target = await worker.as_target()
+        else:
+            try:
+                target = await self._targets.get(refresh=not self._targets.confirmed)
+            except TransientError:
+                if not (worker and settings.fallback):
+                    raise
+                target = await worker.as_target()
+        try:
+            return target.info.context_length - len(await asyncio.to_thread(target.encode, prompt, settings))
+        except PromptTooLongError as error:
+            return target.info.longest_prompt - error.length
 
     async def load_draft(self, **options: Any) -> None:
         """Choose, fetch and load the draft for such requests now. Hints otherwise start when that is done."""
-        await self._runtime.load_draft(**options)
+        await self._draft.load(_checked(options), lambda: self.generate([0], max_tokens=1))
 
     async def forget(self, **options: Any) -> None:
         """Drop what both ends keep of such requests' texts. A `LinkError` means that the verifier was not told."""
-        await self._runtime.forget(**options)
+        settings = Options.given(options)
+        scope = await asyncio.to_thread(scope_id, settings.cache_scope)
+        if not settings.cache_scope:  # No replica, and no verifier that misses the news, can serve the old one again.
+            await asyncio.to_thread(replace_account_scope)
+        self._draft.forget()  # First, so that it is done even if the verifier cannot be told.
+        if settings.scheme.uses_cloud:
+            await self._http.forget(scope)
+
+    async def _stream(
+        self, prompt: Prompt, options: JsonMapping, request_id: int = 0, stats: Stats | None = None
+    ) -> AsyncGenerator[Piece, None]:
+        """The request runs as a task of its own, so a slow reader delays neither pings nor drafting.
+
+        `request_id` is 128 random bits, for the verifier's log. Requests that run at once must differ in it.
+        `stats` is filled in as the request goes, so that `serve` has the counts of one that does not finish.
+        """
+        backlog = Backlog()
+        settings = _checked(options)
+        driver = Driver(self._targets, self._transport, self._draft, prompt, settings, backlog, request_id, stats)
+        request = asyncio.create_task(driver.run())
+        request.add_done_callback(lambda _: backlog.put(None))
+        request.add_done_callback(self._requests.discard)
+        self._requests.add(request)
+        try:
+            while (piece := await backlog.get()) is not None and not request.cancelled():
+                await check_piece(piece, settings)
+                yield piece
+            if request.cancelled():
+                raise InputError("this client is closed")
+            request.result()
+        finally:
+            request.cancel()
+            await asyncio.gather(request, return_exceptions=True)
 
 
-class Client(_ClientBase):
+def _like(method: Callable[Concatenate[Any, P], T]) -> Callable[[Callable[..., T]], Callable[Concatenate[Any, P], T]]:
+    """Give a method the signature of `method`."""
+    return wraps(method)
+
+
+def _blocking(method: Callable[Concatenate[AsyncClient, P], Awaitable[T]]) -> Callable[Concatenate["Client", P], T]:
+    @wraps(method)
+    def wait(self: "Client", /, *arguments: P.args, **options: P.kwargs) -> T:
+        return self._wait(lambda: method(self._client, *arguments, **options))
+
+    return wait
+
+
+class Client:
     """`AsyncClient` for code that does not await. Its event loop has its own thread, so it works in a notebook too."""
 
-    def _start(self) -> None:
+    @_like(AsyncClient.__init__)
+    def __init__(self, *arguments: Any, **settings: Any) -> None:
+        self._client = AsyncClient(*arguments, **settings)
         self._loop = asyncio.new_event_loop()
         thread = threading.Thread(target=_run_loop, args=[self._loop], name="sqs-edge", daemon=True)
         thread.start()
-        self._close = weakref.finalize(self, _shut_down, self._runtime, self._loop, thread)
+        self._close = weakref.finalize(self, _shut_down, self._client, self._loop, thread)
 
     def __enter__(self) -> "Client":
         return self
@@ -114,27 +197,15 @@ class Client(_ClientBase):
     def close(self) -> None:
         self._close()
 
-    @_with_keywords
-    def generate(self, prompt: Prompt, **options: Any) -> Result:
-        return self._wait(lambda: self._runtime.generate(prompt, **options))
-
-    @_with_keywords
-    def chat(self, messages: Sequence[MessageMapping], **options: Any) -> Result:
-        return self._wait(lambda: self._runtime.generate(_messages(messages), **options))
-
-    @_with_keywords
-    def room(self, prompt: Prompt, **options: Any) -> int:
-        return self._wait(lambda: self._runtime.room(prompt, **options))
-
-    def load_draft(self, **options: Any) -> None:
-        self._wait(lambda: self._runtime.load_draft(**options))
-
-    def forget(self, **options: Any) -> None:
-        self._wait(lambda: self._runtime.forget(**options))
+    generate = _blocking(AsyncClient.generate)
+    chat = _blocking(AsyncClient.chat)
+    room = _blocking(AsyncClient.room)
+    load_draft = _blocking(AsyncClient.load_draft)
+    forget = _blocking(AsyncClient.forget)
 
     @_with_keywords
     def stream(self, prompt: Prompt, **options: Any) -> Generator[Piece, None, None]:
-        pieces = self._runtime.stream(prompt, **options)
+        pieces = self._client.stream(prompt, **options)
         turn = asyncio.Lock()
         reader = threading.current_thread()
 
@@ -171,10 +242,10 @@ class Client(_ClientBase):
             raise
 
 
-def _messages(messages: Sequence[MessageMapping]) -> Sequence[MessageMapping]:
-    if isinstance(messages, str):
-        raise InputError("chat takes a list of messages; for a string, use generate")
-    return messages
+def _checked(given: JsonMapping) -> Options:
+    """A sparsifier is made now, so that one which cannot be loaded fails before anything is sent."""
+    options = Options.given(given)
+    return replace(options, sparsifier=options.chosen_sparsifier()) if options.scheme.drafter == "rounds" else options
 
 
 def _run_loop(loop: asyncio.AbstractEventLoop) -> None:
@@ -182,10 +253,10 @@ def _run_loop(loop: asyncio.AbstractEventLoop) -> None:
     loop.close()
 
 
-def _shut_down(runtime: Runtime, loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
+def _shut_down(client: AsyncClient, loop: asyncio.AbstractEventLoop, thread: threading.Thread) -> None:
     async def stop() -> None:
         try:
-            await runtime.aclose()
+            await client.close()
             others = asyncio.all_tasks() - {asyncio.current_task()}
             for task in others:
                 task.cancel()

@@ -73,8 +73,6 @@ class Driver:
 
     async def _attempt(self, target: Target, check: bool) -> None:
         self.worker = await self.draft.worker(self.options)
-        if self.worker:  # Even if it is only the fallback, which carries on from the target's ids.
-            await self.worker.pair(target)
         session = await self._begin(target, check)
         drafting = [self._draft(session, target)] if self.options.scheme.uses_draft and self.draft.name else []
         await _race(*drafting, self._carry(session))  # The draft must hear the first event.

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 G = TypeVar("G")
 T = TypeVar("T")
-Json = Mapping[str, Any]
+JsonMapping = Mapping[str, Any]
 
 _MAX_STOPS = 64
 _MAX_STOP_LENGTH = 1024
@@ -85,10 +85,6 @@ class Keyword(Parsed[T, T]):
     """A field that is read as it was given."""
 
 
-def _scheme(name: str | Scheme) -> Scheme:
-    return name if isinstance(name, Scheme) else schemes.scheme_named(name)
-
-
 def _fallback(name: str) -> str:
     if name != "local":
         raise InputError(f"the only fallback is 'local', not {name!r}")
@@ -108,12 +104,12 @@ def _prediction(text: str) -> str:
     return text
 
 
-def _json_object(value: Json) -> Json:
+def _json_object(value: JsonMapping) -> JsonMapping:
     json.dumps({**value}, allow_nan=False, ensure_ascii=False).encode()
     return value
 
 
-def _tools(tools: Sequence[Json]) -> Sequence[Json]:
+def _tools(tools: Sequence[JsonMapping]) -> Sequence[JsonMapping]:
     check_range("the number of tools", len(tools), 0, MAX_TOOLS)
     names = [_function_name(tool, "each tool") for tool in tools]
     if repeated := [name for name in names if names.count(name) > 1]:
@@ -123,7 +119,7 @@ def _tools(tools: Sequence[Json]) -> Sequence[Json]:
     return [_json_object(tool) for tool in tools]
 
 
-def _tool_choice(choice: str | Json) -> str | Json:
+def _tool_choice(choice: str | JsonMapping) -> str | JsonMapping:
     if choice not in ("auto", "none", "required"):
         _function_name(choice, "a tool_choice other than auto, none or required")
     return choice
@@ -146,7 +142,7 @@ class Keywords:
     """`Options` adds the checks that need the sampler or the protocol's limits."""
 
     scheme: Parsed[str | Scheme, Scheme] = Parsed(
-        schemes.AUTO, "S", f"{', '.join(schemes.SCHEMES)}, or module:Class.", parse=_scheme
+        schemes.AUTO, "S", f"{', '.join(schemes.SCHEMES)}, or module:Class.", parse=schemes.scheme_named
     )
     max_tokens: Keyword[int | None] = Keyword(None, within=(1, 2**31 - 1))  # As many as the context allows.
     fallback: Keyword[str | None] = Keyword(
@@ -166,17 +162,19 @@ class Keywords:
     logprobs: Keyword[int | None] = Keyword(None)
 
     raw: Keyword[bool] = Keyword(False, help="Do not apply the target's chat template.")
-    template_options: Keyword[Json] = Keyword({}, "NAME=VALUE", "For the chat template. Repeatable.")
+    template_options: Keyword[JsonMapping] = Keyword({}, "NAME=VALUE", "For the chat template. Repeatable.")
     add_generation_prompt: Keyword[bool | None] = Keyword(None)
     continue_final_message: Keyword[bool] = Keyword(False)
     split_reasoning: Keyword[bool] = Keyword(False, help="Keep the model's thinking apart from its answer.")
     reasoning_effort: Keyword[str | None] = Keyword(
         None, "LEVEL", "For the chat template, such as none, low, medium or high."
     )
-    tools: Keyword[Sequence[Json]] = Keyword((), parse=_tools)
-    tool_choice: Keyword[str | Json] = Keyword("auto", parse=_tool_choice)
+    tools: Keyword[Sequence[JsonMapping]] = Keyword((), parse=_tools)
+    tool_choice: Keyword[str | JsonMapping] = Keyword("auto", parse=_tool_choice)
     parallel_tool_calls: Keyword[bool] = Keyword(True)
-    json_schema: Keyword[Json | None] = Keyword(None, "FILE", "Hold the answer to a JSON Schema.", parse=_json_object)
+    json_schema: Keyword[JsonMapping | None] = Keyword(
+        None, "FILE", "Hold the answer to a JSON Schema.", parse=_json_object
+    )
 
     temperature: Keyword[float | None] = _sampling("T", "0 is greedy.", defaults.TEMPERATURE)
     top_k: Keyword[int | None] = _sampling("K", "Draw only from the target's K likeliest tokens.")

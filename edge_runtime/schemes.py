@@ -44,8 +44,10 @@ _TABLE = (
 SCHEMES = {scheme.name: scheme for scheme in _TABLE}
 
 
-def scheme_named(name: str) -> Scheme:
+def scheme_named(name: str | Scheme) -> Scheme:
     """A scheme of the table, or rounds with the sparsifier `module:Class`."""
+    if isinstance(name, Scheme):
+        return name
     if ":" in name:
         return Scheme(name, "ROUNDS", "rounds", _SQS, name)
     if name not in SCHEMES:

@@ -29,7 +29,6 @@ class Session:
         prediction: Sequence[int] = (),
         stats: Stats | None = None,
     ) -> None:
-        self.info = info
         self.opening = opening
         self.options = options
         self.end_tokens = () if opening.ignore_eos else info.vocabulary.end_tokens
@@ -164,11 +163,10 @@ class Session:
 
     def close(self) -> None:
         """Deliver the result or, if the answer is unfinished, just the text that was held back."""
-        rest = self._parser.flush()
-        last = Piece(**rest._asdict())
+        last = self._parser.flush()
         if self.finish:
             self._deliver(replace(last, result=self._result([*self._pieces, last])))
-        elif any(rest):
+        elif last.text or last.reasoning or last.tool_calls:
             self._deliver(last)
 
     def _result(self, pieces: Sequence[Piece]) -> Result:
@@ -214,10 +212,10 @@ class Session:
             else:
                 stats.resampled += last == "corrected"
             self.answer.append(token)
-            delta = self._parser.push(token, hidden=token in self.end_tokens)
+            piece = self._parser.push(token, hidden=token in self.end_tokens)
             logprob = self._logprob(token, logprobs[index].logprob, logprobs[index].top) if logprobs else None
             origin = "accepted" if source else last
-            self._pieces.append(Piece(**delta._asdict(), token_id=token, origin=origin, source=source, logprob=logprob))
+            self._pieces.append(replace(piece, token_id=token, origin=origin, source=source, logprob=logprob))
             self._deliver(self._pieces[-1])
             if token in self.end_tokens or self._parser.stopped:
                 self.finish = m.Finish.STOP

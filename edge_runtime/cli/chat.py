@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from edge_runtime.cli.flags import client_flags, flag, request_flags, show_drafts_flag, take_client_settings
+from edge_runtime.cli.flags import answer_flags, show_drafts_flag, take_client_settings
 from edge_runtime.cli.screen import Screen, summary
 from sqs_core.errors import InputError, LinkError
 from sqs_core.plumbing.terminal import note
@@ -22,9 +22,7 @@ if TYPE_CHECKING:
 @click.command()
 @click.option("--system", metavar="TEXT", help="A system prompt. It is never dropped.")
 @show_drafts_flag
-@client_flags
-@flag("--max-tokens", int, "N", "The longest answer. [default: as long as the context allows]")
-@request_flags
+@answer_flags()
 def chat(system: str | None, show_drafts: bool, **flags: Any) -> None:
     """Talk with the target. Both ends keep their caches between turns.
 

@@ -2,27 +2,31 @@
 
 import asyncio
 import json
+import secrets
 import tempfile
 import timeit
 from collections import Counter
 from collections.abc import Callable
-from contextlib import aclosing, suppress
+from contextlib import suppress
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
-from statistics import median
+from statistics import harmonic_mean, median
 from typing import Any
 
 import click
 import numpy as np
 from packaging.version import Version
 
-from edge_runtime.cli.trials import Contest, speed_up
-from edge_runtime.client import Client
+from edge_runtime.cli.screen import by_source
+from edge_runtime.client import AsyncClient, Client
 from edge_runtime.draft.choice import is_auto
-from edge_runtime.draft.fetching import check_checkpoint, exported
-from edge_runtime.runtime import Runtime
-from edge_runtime.schemes import CLOUD
+from edge_runtime.draft.fetching import check_checkpoint, download_notice, exported
+from edge_runtime.results import Stats
+from edge_runtime.schemes import AUTO, CLOUD, Scheme
 from edge_runtime.target import Target
+from sqs_core.drafting import candidates
+from sqs_core.drafting.candidates import Candidate, NoGainError
 from sqs_core.errors import LinkError, ModelError, SqsError
 from sqs_core.method.sampling import Sampling, distribution
 from sqs_core.model import providers
@@ -30,55 +34,141 @@ from sqs_core.model.bundle import Bundle
 from sqs_core.model.decoder import Decoder
 from sqs_core.model.hinting import HintDecoder, open_hint_decoder
 from sqs_core.model.store import cache_usage, obtain
-from sqs_core.plumbing.terminal import printable
+from sqs_core.plumbing.terminal import note, printable
 
 _HEAVY = {"matmuls": ("MatMul", "Gemm"), "attention": ("Attention", "Softmax")}
 _STEPS = 15
 _SLACK = 0.08  # How much further from fp32 a device may be than the export was. Kernels round differently.
 _TEGRA_RELEASE = Path("/etc/nv_tegra_release")
+_PROMPTS = (
+    "Explain how a bicycle's gears work.",
+    "Give me three tips for a job interview.",
+    "Write a Python function that merges two sorted lists.",
+)
+_TRIAL_OPTIONS: dict[str, Any] = {"max_tokens": 48, "repeatable": False, "ignore_eos": True}
+_MIN_GAIN = 1.05  # Over no draft, to be worth the power that a draft burns.
 
 
-def run_checks(settings: dict[str, Any]) -> list[str]:
-    """Print a line for each check, and return the names of those that failed."""
-    failed = []
+class Doctor:
+    def __init__(self, settings: dict[str, Any]) -> None:
+        self._settings = settings
+        self._picks = is_auto(settings["draft"])
+        self._failed: list[str] = []
+        self._seed = secrets.randbits(32)
+        self._rates: dict[str, float] = {}  # Tokens a second by draft, where "" is none.
 
-    def check(name: str, find: Callable[..., str], *arguments: Any) -> bool:
+    def run(self) -> list[str]:
+        """Print a line for each check, and return the names of those that failed."""
+        self._check("install", install)
+        self._check("cache", cache)
+        if all([self._picks or self._check("draft", self._draft), self._check("cloud", self._cloud)]):
+            if self._picks or not self._settings["draft"]:
+                self._try_candidates()
+            elif self._check("vocabulary", self._pairing):
+                self._check("speed-up", self._speed_up, self._settings["draft"])
+        return self._failed
+
+    def _check(self, name: str, find: Callable[..., str], *arguments: Any) -> bool:
         try:
             click.echo(printable(f"ok    {name:<10}  {find(*arguments)}"))
         except (SqsError, UserWarning) as error:
             mark = "warn" if isinstance(error, UserWarning) else "FAIL"
             click.echo(printable(f"{mark}  {name:<10}  {' '.join(str(error).split())}"))
-            failed.extend([name] if mark == "FAIL" else [])
-        return name not in failed
+            self._failed += [name] if mark == "FAIL" else []
+        return name not in self._failed
 
-    def draft() -> str:
-        if not settings["draft"]:
+    def _draft(self) -> str:
+        name, provider, threads = (self._settings[key] for key in ("draft", "provider", "threads"))
+        if not name:
             raise UserWarning("none is named, so only the cloud makes hints: pass --draft or set SQS_DRAFT")
-        if not (bundle := exported(settings["draft"], settings["provider"])):
+        if not (bundle := exported(name, provider)):
             with suppress(LinkError):  # The check of the cloud reports that.
-                check_checkpoint(settings["draft"], asyncio.run(fetch_target(settings)))
-            bundle = obtain(settings["draft"], provider=settings["provider"])
-        placing = {name: settings[name] for name in ("provider", "threads")}
-        decoder = Decoder(bundle, masked=True, **placing)
-        check("logits", logits, decoder)
+                check_checkpoint(name, self._target)
+            bundle = obtain(name, provider=provider)
+        decoder = Decoder(bundle, masked=True, provider=provider, threads=threads)
+        self._check("logits", logits, decoder)
         if not decoder.provider.is_cpu:
-            check("branches", branches, decoder)
-        check("placement", placement, bundle, settings["provider"])
-        check("step", step, open_hint_decoder(bundle, lambda: decoder, **placing))
+            self._check("branches", branches, decoder)
+        self._check("placement", placement, bundle, provider)
+        self._check("step", step, open_hint_decoder(bundle, lambda: decoder, provider=provider, threads=threads))
         return f"{bundle.manifest.source} in {bundle.manifest.precision}, with every file's hash right"
 
-    check("install", install)
-    check("cache", cache)
-    picks = is_auto(settings["draft"])
-    if not all([picks or check("draft", draft), check("cloud", cloud, settings)]):
-        return failed
-    if picks or not settings["draft"]:
-        Contest(settings, asyncio.run(fetch_target(settings)), may_download=picks).run(check)
-        return failed
-    with Client(**settings) as client:
-        if check("vocabulary", pairing, client):
-            check("speed-up", speed_up, client)
-    return failed
+    def _cloud(self) -> str:
+        with self._client("") as client:
+            stats = client.generate([0], scheme=CLOUD.name, max_tokens=1).stats
+        return f"it serves {stats.model} in {stats.precision}, and lets this edge in"
+
+    def _pairing(self) -> str:
+        with self._client(self._settings["draft"]) as client:
+            client.load_draft()  # No answer waits for it.
+            return f"the draft pairs with {client.generate([0], max_tokens=1).stats.model}"
+
+    def _speed_up(self, draft: str) -> str:
+        found = f"with {'the' if draft else 'no'} draft: {self._timed(draft)}"
+        if self._rates[draft] < self._plain_rate:
+            raise UserWarning(f"expect no gain {found}")
+        return found
+
+    def _try_candidates(self) -> None:
+        suited = candidates.for_target(self._target.tokenizer, self._target.info.vocabulary)
+        try:
+            suited = candidates.smaller(suited, self._target.info.model)
+        except NoGainError as error:
+            suited = []
+            self._check("advice", str, f"use no draft: {error}")
+        if self._check("speed-up", self._speed_up, "") and suited:
+            for candidate in suited:
+                self._check("candidate", self._with_draft, candidate)
+            self._check("advice", self._advice, len(suited))
+
+    def _with_draft(self, candidate: Candidate) -> str:
+        name = candidate.model
+        try:
+            if not exported(name, self._settings["provider"]):
+                if not self._picks:
+                    raise UserWarning(f"{name} is not exported: --draft auto would fetch it ({candidate.megabytes} MB)")
+                folder = check_checkpoint(name, self._target, quiet=True)
+                note(f"[{name} will be {download_notice(candidate, folder)}]")
+            return f"{name}: {self._timed(name)}"
+        except ModelError as error:  # Another candidate may serve.
+            raise UserWarning(str(error)) from None
+
+    def _advice(self, count: int) -> str:
+        best = max(self._rates, key=self._rates.__getitem__)
+        gain = self._rates[best] / self._rates[""]
+        if gain >= _MIN_GAIN:
+            return f"use --draft {best}, which gave {gain:.2f}× the speed with no draft"
+        if timed := len(self._rates) - 1:
+            return f"use no draft: none added {_MIN_GAIN - 1:.0%} to the speed ({timed} of {count} timed)"
+        raise UserWarning("no candidate was timed, so only the cloud will make hints unless --draft names a draft")
+
+    def _timed(self, draft: str) -> str:
+        plain_rate = self._plain_rate
+        runs = self._trial(draft, AUTO)
+        rate = self._rates[draft] = _rate(runs)
+        return f"{rate:.1f} tokens/s, {rate / plain_rate:.2f}× the cloud alone{_details(runs)}"
+
+    @cached_property
+    def _plain_rate(self) -> float:
+        return _rate(self._trial("", CLOUD))
+
+    def _trial(self, draft: str, scheme: Scheme) -> list[Stats]:
+        """Each writes the same texts, in a scope of its own so that the cloud cannot copy them from the last."""
+        options = _TRIAL_OPTIONS | {"scheme": scheme.name, "seed": self._seed, "cache_scope": secrets.token_hex(8)}
+        with self._client(draft) as client:
+            client.load_draft()
+            return [client.generate(prompt, **options).stats for prompt in _PROMPTS]
+
+    def _client(self, draft: str) -> Client:
+        return Client(**self._settings | {"draft": draft})
+
+    @cached_property
+    def _target(self) -> Target:
+        async def fetch() -> Target:
+            async with AsyncClient(**self._settings) as client:
+                return await client._targets.get(refresh=True)
+
+        return asyncio.run(fetch())
 
 
 def install() -> str:
@@ -149,17 +239,12 @@ def step(decoder: HintDecoder) -> str:
     return f"{1000 * median(seconds):.1f} ms for hints ({decoder.description})"
 
 
-def cloud(settings: dict[str, Any]) -> str:
-    with Client(**{**settings, "draft": ""}) as client:
-        stats = client.generate([0], scheme=CLOUD.name, max_tokens=1).stats
-    return f"it serves {stats.model} in {stats.precision}, and lets this edge in"
+def _rate(runs: list[Stats]) -> float:
+    return harmonic_mean([stats.tokens_per_s for stats in runs])
 
 
-def pairing(client: Client) -> str:
-    client.load_draft()  # No answer waits for it, and the trial must not start without it.
-    return f"the draft pairs with {client.generate([0], max_tokens=1).stats.model}"
-
-
-async def fetch_target(settings: dict[str, Any]) -> Target:
-    async with aclosing(Runtime(**settings)) as runtime:
-        return await runtime.targets.get(refresh=True)
+def _details(runs: list[Stats]) -> str:
+    accepted = sum((Counter(stats.accepted_from) for stats in runs), Counter[str]())
+    found = f"; accepted hints: {by_source(accepted)}" if accepted else ""
+    # A note's figures, after its colon, are rougher than those that the doctor measures.
+    return found + next((f"; {stats.note.partition(':')[0]}" for stats in runs if stats.note), "")

@@ -21,9 +21,9 @@ def doctor(**flags: Any) -> None:
       sqs-edge doctor --draft models/gpt2 --cloud https://llm.example.com --provider cuda
     """
     try:
-        from edge_runtime.cli.checks import run_checks
+        from edge_runtime.cli.checks import Doctor
     except (ImportError, AttributeError) as error:
         mend = "install exactly one ONNX Runtime wheel, and for JetPack 6, numpy below 2"
         raise SqsError(f"the install is broken ({error}): {mend}") from None
-    if failed := run_checks(take_client_settings(flags)):
+    if failed := Doctor(take_client_settings(flags)).run():
         raise SqsError(f"these checks failed: {', '.join(failed)}")

@@ -74,9 +74,15 @@ _READING: dict[str, dict[str, Any]] = {
     "logit_bias": _pairs(lambda token, bias: (int(token), float(bias))),
 }
 _SHARED = [name for name, keyword in KEYWORDS.items() if keyword.help and name not in _GENERATE_ONLY]
-request_flags = together(*(option_flag(name, **_READING.get(name, {})) for name in _SHARED))
 
 show_drafts_flag = click.option("--show-drafts", is_flag=True, help="Colour each token by whose guess it was.")
+
+
+def answer_flags(max_tokens: int | None = None) -> Callable[[F], F]:
+    """The client's flags, and those of a request."""
+    meaning = "The longest answer." if max_tokens else "The longest answer. [default: as long as the context allows]"
+    options = (option_flag(name, **_READING.get(name, {})) for name in _SHARED)
+    return together(client_flags, flag("--max-tokens", int, "N", meaning, max_tokens), *options)
 
 
 def take_client_settings(flags: dict[str, Any]) -> dict[str, Any]:

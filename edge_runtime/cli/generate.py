@@ -11,14 +11,7 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import click
 
 from edge_runtime import defaults
-from edge_runtime.cli.flags import (
-    client_flags,
-    flag,
-    option_flag,
-    request_flags,
-    show_drafts_flag,
-    take_client_settings,
-)
+from edge_runtime.cli.flags import answer_flags, option_flag, show_drafts_flag, take_client_settings
 from edge_runtime.cli.screen import Screen, summary
 from sqs_core.errors import InputError, SqsError
 from sqs_core.plumbing.terminal import note
@@ -43,9 +36,7 @@ _INPUT_NOTICE_S = 3
 @option_flag("prediction", type=click.File("rb"))
 @option_flag("json_schema", type=click.File("rb"))
 @show_drafts_flag
-@client_flags
-@flag("--max-tokens", int, "N", "The longest answer.", defaults.MAX_TOKENS)
-@request_flags
+@answer_flags(defaults.MAX_TOKENS)
 def generate(prompt: str | None, prompt_file: BinaryIO | None, stdin: bool | None, as_json: bool, **flags: Any) -> None:
     """Answer PROMPT and standard input. The text goes to standard output, and all else to standard error.
 

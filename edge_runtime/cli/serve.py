@@ -2,12 +2,11 @@
 
 import gc
 import signal
-from contextlib import aclosing
 from typing import Any
 
 import click
 
-from edge_runtime.cli.flags import FILE, client_flags, flag, request_flags, take_client_settings
+from edge_runtime.cli.flags import FILE, answer_flags, flag, take_client_settings
 from sqs_core.plumbing.terminal import note
 
 
@@ -24,9 +23,7 @@ class _WholeKey(click.types.StringParamType):
 @flag("--allow-host", str, "NAME", "Another name that callers may use, or *. Repeatable.", multiple=True)
 @flag("--allow-origin", str, "URL", "A web page's origin to serve. Repeatable.", multiple=True)
 @click.option("--log-json", is_flag=True, help="Log JSON lines in place of key=value lines.")
-@client_flags
-@flag("--max-tokens", int, "N", "The longest answer. [default: as long as the context allows]")
-@request_flags
+@answer_flags()
 def serve(host: str, port: int, no_auth: bool, log_json: bool, **flags: Any) -> None:
     """Offer OpenAI's API on this machine. The sampling flags are defaults that a request can override.
 
@@ -37,8 +34,8 @@ def serve(host: str, port: int, no_auth: bool, log_json: bool, **flags: Any) -> 
     """
     import asyncio
 
+    from edge_runtime.client import AsyncClient
     from edge_runtime.endpoint.server import Endpoint
-    from edge_runtime.runtime import Runtime
     from sqs_core.plumbing.web.access import check_exposure
     from sqs_core.plumbing.web.keys import Keys, clean_key
     from sqs_core.plumbing.web.listening import listening, stop_signals
@@ -50,8 +47,8 @@ def serve(host: str, port: int, no_auth: bool, log_json: bool, **flags: Any) -> 
     origins = [origin.rstrip("/") for origin in flags.pop("allow_origin")]
 
     async def run() -> None:
-        async with aclosing(Runtime(**take_client_settings(flags))) as runtime:
-            endpoint = Endpoint(runtime, flags, keys, hosts, origins, no_auth)
+        async with AsyncClient(**take_client_settings(flags)) as client:
+            endpoint = Endpoint(client, flags, keys, hosts, origins, no_auth)
             async with listening(endpoint.app, host, port) as url:
                 signals = stop_signals(keys.reload if keys.file else None)
                 start_logging("edge_runtime", log_json)

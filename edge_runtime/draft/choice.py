@@ -152,8 +152,9 @@ class Choice:
         name = candidate.model
         chosen = f"{name} for {self.target.info.model}" if self.target else name
         chosen += f" at {1000 * speeds.pass_s:.0f} ms a pass" if speeds else ""
-        fetch = bundle is None
-        if bundle is None:
+        if bundle:
+            _say(chosen)
+        else:
             folder = await in_background(check_checkpoint, name, self.target, quiet=True)
             quiet = speeds is not None and not self._awaited  # A progress bar would break up the text of an answer.
             meanwhile = ", while answers go on without it" if quiet else ""
@@ -163,12 +164,7 @@ class Choice:
                 bundle = await in_background(obtain, name, provider=self._settings.provider, quiet=quiet)
             finally:
                 self._fetching = ""
-        worker = DraftWorker(bundle, self._settings, self._timing)
-        if self.target:
-            await worker.pair(self.target)
-        if not fetch:
-            _say(chosen)
-        return worker
+        return DraftWorker(bundle, self._settings, self._timing)
 
 
 def _say(message: str, *, at_once: bool = False) -> None:

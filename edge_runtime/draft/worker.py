@@ -1,7 +1,8 @@
 """The draft's bundle, and the one thread that runs it for all requests, beside their text and never in its way."""
 
 import asyncio
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -28,7 +29,7 @@ from sqs_core.model.bundle import Bundle
 from sqs_core.model.providers import choose
 from sqs_core.vocabulary import same_ids
 from sqs_core.wire.info import Info
-from sqs_core.wire.messages import MAX_TEXT, Mode, Open
+from sqs_core.wire.messages import MAX_TEXT, Open
 
 _STEPS_PER_TURN = 16  # For a request that has the thread to itself. Exit waits for the turn under way.
 
@@ -58,9 +59,8 @@ class DraftWorker:
         self._decoders = Decoders(bundle, settings.provider, settings.threads, context)
         self._new_trees = partial(TreePool, self._decoders.new_model, context, settings.draft_cache_mb * 2**20)
         self._trees = self._new_trees()
-        self._is_foreign = WeakKeyDictionary[Target, bool]()
-        self._translations = WeakKeyDictionary[Target, Translation]()
-        self._drafting: set[Speculator] = set()
+        self._translations = WeakKeyDictionary[Target, Translation | None]()  # None if the ids agree.
+        self._drafting: set[Future[Speculator]] = set()
         self._thread = ThreadPoolExecutor(1, "draft")
 
     def close(self) -> None:
@@ -78,26 +78,20 @@ class DraftWorker:
         """For when the draft writes alone."""
         return await asyncio.to_thread(lambda: self._alone)
 
-    async def pair(self, target: Target) -> None:
-        """Learn whether the draft's ids mean what the target's do. If not, `run` translates between them."""
-        theirs = target.info.vocabulary
-        if target not in self._is_foreign and self.info.vocabulary.fingerprint != theirs.fingerprint:
-            self._is_foreign[target] = not await asyncio.to_thread(lambda: same_ids(self._tokenizer, theirs))
-
     async def run(
         self, session: Session, prompt: Prompt, options: Options, target: Target, has_room: asyncio.Event
     ) -> None:
-        """Draft for a session until cancelled, or until the draft alone has finished it. `pair` comes first."""
+        """Draft for a session until cancelled, or until the draft alone has finished it."""
         loop = asyncio.get_running_loop()
         opening = session.resumed()
-        foreign = partial(self._read, target, opening, prompt, options) if self._is_foreign.get(target) else None
-        speculator = Speculator(
-            self._trees, opening, session.end_tokens, self._timing, options, lambda: target.grammars, foreign
-        )
+        events = deque[Event]()
+        foreign = partial(self._read, target, opening, prompt, options)
+        parts = self._trees, opening, session.end_tokens, self._timing, options, events, lambda: target.grammars
+        made = self._thread.submit(Speculator, *parts, foreign)
         woken = asyncio.Event()
 
         def notify(event: Event) -> None:
-            speculator.events.append(event)
+            events.append(event)
             woken.set()
 
         def relay(connection: int, output: Output) -> None:
@@ -108,6 +102,7 @@ class DraftWorker:
                 session.send(connection, output)
 
         def flush() -> None:
+            speculator = made.result()
             while (output := speculator.poll(perf_counter())) is not None:
                 loop.call_soon_threadsafe(relay, speculator.connection, output)
 
@@ -115,15 +110,15 @@ class DraftWorker:
             """Run steps, and send what there is before and after each. Return whether more may be worth running."""
             flush()
             for _ in range(_STEPS_PER_TURN):
-                if not speculator.step(perf_counter()):
+                if not made.result().step(perf_counter()):
                     return False
                 flush()
-                if session.finish or self._drafting != {speculator}:
+                if session.finish or self._drafting != {made}:
                     break
             return True
 
         session.listen(notify)
-        self._drafting.add(speculator)
+        self._drafting.add(made)
         try:
             while options.scheme.uses_cloud or not session.finish:
                 if not options.scheme.uses_cloud:
@@ -133,15 +128,13 @@ class DraftWorker:
                     if not options.scheme.uses_cloud:
                         session.end_local()
                         break
-                    if speculator.wake_at:
-                        loop.call_later(speculator.wake_at - perf_counter(), woken.set)
+                    if wake_at := made.result().wake_at:
+                        loop.call_later(wake_at - perf_counter(), woken.set)
                     await woken.wait()
         finally:
-            self._drafting.remove(speculator)
-            report = self._thread.submit(speculator.finish)
-            self._thread.submit(speculator.release)  # Even if the user's sparsifier or trace raises in `finish`.
-            hinting = options.scheme.uses_cloud and session.opening.mode != Mode.ROUNDS
-            unready = hinting and self._decoders.loading
+            self._drafting.remove(made)
+            report = self._thread.submit(lambda: made.result().finish())
+            unready = not options.scheme.needs_draft and self._decoders.loading
             session.record(Report(NOT_READY) if unready else await asyncio.wrap_future(report))
 
     @cached_property
@@ -152,13 +145,16 @@ class DraftWorker:
     def _alone(self) -> Target:
         return Target(self.info, self._tokenizer)
 
-    def _read(self, target: Target, opening: Open, prompt: Prompt, options: Options) -> ForeignText:
-        """It runs on the draft's thread, so that no token waits for it."""
+    def _read(self, target: Target, opening: Open, prompt: Prompt, options: Options) -> ForeignText | None:
+        """None if the draft's ids mean what the target's do. It runs on the draft's thread, so that no token waits."""
+        ours, theirs = self.info.vocabulary, target.info.vocabulary
         if target not in self._translations:
-            own = self._tokenizer, self.info.vocabulary
-            self._translations[target] = Translation(*own, target.tokenizer, target.info.vocabulary)
+            same = ours.fingerprint == theirs.fingerprint or same_ids(self._tokenizer, theirs)
+            self._translations[target] = None if same else Translation(self._tokenizer, ours, target.tokenizer, theirs)
+        if not (translation := self._translations[target]):
+            return None
         tokens = encode_for_draft(self._alone, target, prompt, options)
-        return ForeignText.read(self._translations[target], opening, tokens, self.info.context_length)
+        return ForeignText.read(translation, opening, tokens, self.info.context_length)
 
 
 def encode_for_draft(draft: Target, target: Target, prompt: Prompt, options: Options) -> list[int] | None:

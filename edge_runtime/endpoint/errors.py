@@ -13,7 +13,6 @@ from sqs_core.plumbing.web.access import RefusedError
 from sqs_core.wire.errors import Code, ProtocolError
 
 _CODES = {401: "invalid_api_key", 404: "unknown_url", 429: "rate_limit_exceeded"}
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 _QUOTATION = re.compile(r""":\s|\s['"([{]|, not """)  # Where a message may begin to repeat its input.
 
 
@@ -54,10 +53,6 @@ class ErrorReply:
                 return cls(503 if isinstance(error, LinkError) else 502, str(error))
             case _:
                 return cls(500, f"{type(error).__name__}: {error}")
-
-    @property
-    def headers(self) -> dict[str, str] | None:
-        return _HEADERS.get(self.status)
 
 
 def logged_cause(error: Exception) -> str:

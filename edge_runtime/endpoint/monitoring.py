@@ -4,6 +4,7 @@ import logging
 import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from time import perf_counter
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
@@ -61,8 +62,9 @@ class Monitor:
         self._totals = {
             name: Counter(f"sqs_edge_{name}", meaning, registry=registry) for name, (_, meaning) in _TOTALS.items()
         }
-        self._first_token_seconds = self._histogram("sqs_edge_first_token_seconds", "Until a request's first token.")
-        self._request_seconds = self._histogram("sqs_edge_request_seconds", "The length of a request that got tokens.")
+        histogram = partial(Histogram, buckets=_SECONDS, registry=registry)
+        self._first_token_seconds = histogram("sqs_edge_first_token_seconds", "Until a request's first token.")
+        self._request_seconds = histogram("sqs_edge_request_seconds", "The length of a request that got tokens.")
 
     def report(self, record: RequestRecord) -> None:
         if record.route in _PROBES and record.status == 200:
@@ -81,6 +83,3 @@ class Monitor:
                 self._totals[name].inc(total)
         level = logging.INFO if record.status < 500 else logging.ERROR
         _log.log(level, "request", extra={"fields": fields | record.details})
-
-    def _histogram(self, name: str, meaning: str) -> Histogram:
-        return Histogram(name, meaning, buckets=_SECONDS, registry=self.registry)

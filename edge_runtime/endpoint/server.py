@@ -16,6 +16,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from edge_runtime.client import AsyncClient
 from edge_runtime.endpoint.bodies import MAX_BODY_BYTES, Body, Generation, JsonObject, parse
 from edge_runtime.endpoint.dialects import DIALECTS
 from edge_runtime.endpoint.dialects.responses import STATELESS
@@ -23,7 +24,6 @@ from edge_runtime.endpoint.monitoring import Monitor, RequestRecord
 from edge_runtime.endpoint.replies import Reply
 from edge_runtime.options import Options
 from edge_runtime.results import Stats
-from edge_runtime.runtime import Runtime
 from edge_runtime.transport.http import TransientError
 from sqs_core.errors import SqsError
 from sqs_core.plumbing.web.access import RefusedError, refuse_foreign, refuse_forwarded
@@ -37,6 +37,7 @@ _SEND_BUFFER_BYTES = 2**15  # Left alone, the kernel takes megabytes from a stre
 _DRAIN_S = 30
 _PROBE_S = 3
 _EVENT_STREAM = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 _record = ContextVar[RequestRecord]("record")  # From the middleware to the handler, which runs in the same task.
 
@@ -44,7 +45,7 @@ _record = ContextVar[RequestRecord]("record")  # From the middleware to the hand
 class Endpoint:
     def __init__(
         self,
-        runtime: Runtime,
+        client: AsyncClient,
         options: JsonObject,
         keys: Keys,
         hosts: Sequence[str] = (),
@@ -52,7 +53,7 @@ class Endpoint:
         no_auth: bool = False,
     ) -> None:
         """`options` are the defaults for every request. `hosts` are allowed besides loopback's names."""
-        self._runtime = runtime
+        self._client = client
         self._options = options
         self._uses_cloud = Options.given(options).scheme.uses_cloud
         self._keys = keys
@@ -83,8 +84,8 @@ class Endpoint:
         logged = ""
         while not self._first_model:
             try:
-                await self._runtime.load_draft(**options)
-                self._first_model = (await self._runtime.generate([0], **options)).stats.model
+                await self._client.load_draft(**options)
+                self._first_model = (await self._client.generate([0], **options)).stats.model
             except TransientError as error:
                 if str(error) != logged:
                     _log.warning("waiting for the verifier", extra={"fields": {"url": url, "error": str(error)}})
@@ -129,7 +130,9 @@ class Endpoint:
             raise
         except Exception as error:
             reply = record.fail(error)
-            return web.json_response(reply_kind.error_body(reply), status=reply.status, headers=reply.headers)
+            return web.json_response(
+                reply_kind.error_body(reply), status=reply.status, headers=_HEADERS.get(reply.status)
+            )
         finally:
             self._monitor.report(record)
 
@@ -166,7 +169,7 @@ class Endpoint:
 
         async def probe() -> bool:
             with suppress(SqsError):
-                return self._uses_cloud and bool(await self._runtime.targets.get(refresh=True))
+                return self._uses_cloud and bool(await self._client._targets.get(refresh=True))
             return False
 
         if self._probe is None or self._probe.done():
@@ -175,7 +178,7 @@ class Endpoint:
         return bool(done) and done.pop().result()
 
     def _model(self) -> str:
-        target = self._runtime.targets.current
+        target = self._client._targets.current
         return target.info.model if target else self._first_model
 
     async def _answer(self, request: web.Request) -> web.StreamResponse:
@@ -188,7 +191,7 @@ class Endpoint:
             given = {name: value for name, value in generation.options.items() if value is not None}
             options = self._options | given | {"cache_scope": f"{self._secret} {record.key} {caller}"}
             options["template_options"] = self._options.get("template_options", {}) | given.get("template_options", {})
-            reply = reply_kind(body, options, record.id, self._runtime.targets, self._model)
+            reply = reply_kind(body, options, record.id, self._client._targets, self._model)
             # aiohttp cancels this handler when the client hangs up, and closing the stream then frees both ends.
             async with aclosing(self._events(generation, reply, record)) as events:
                 if body.stream:
@@ -227,7 +230,7 @@ class Endpoint:
                 options = reply.options | {"seed": _choice_seed(reply.options.get("seed"), index % n)}
                 record.stats.append(stats := Stats())
                 prompt = generation.prompts[index // n]
-                async with aclosing(self._runtime.stream(prompt, int(record.id, 16), stats, **options)) as stream:
+                async with aclosing(self._client._stream(prompt, options, int(record.id, 16), stats)) as stream:
                     async for piece in stream:
                         record.first_token_s = record.first_token_s or time.perf_counter() - record.started_at
                         if piece.result:

@@ -10,6 +10,7 @@ import regex
 from tokenizers import Tokenizer
 
 from edge_runtime.options import Options
+from edge_runtime.results import Piece
 from edge_runtime.text.formats import ARGUMENTS, NAME, REASONING_MARKERS, CallFormat, call_format, tool_template
 from edge_runtime.text.lark import LarkWriter
 from edge_runtime.text.output import Detokenizer
@@ -17,7 +18,7 @@ from edge_runtime.text.regions import KINDS, REGEX_TIMEOUT_S, Region
 from edge_runtime.text.sample import SAMPLE_ARGUMENTS, SAMPLE_NAME, SAMPLE_TOOL, TemplateSamples
 from edge_runtime.text.sandbox import sandbox
 from edge_runtime.text.schemas import ToolSchema, must_call, tool_schemas
-from edge_runtime.text.splitter import Delta, Splitter
+from edge_runtime.text.splitter import Splitter
 from sqs_core.errors import InputError, ModelError
 from sqs_core.grammar import check_size
 from sqs_core.vocabulary import BYTE_LEVEL, Vocabulary, control_tokens
@@ -36,22 +37,22 @@ class AnswerParser:
         """Whether a stop string has come, or the one call that the answer may make."""
         return (self._splitter or self._detokenizer.stops).stopped
 
-    def push(self, token: int, hidden: bool = False) -> Delta:
+    def push(self, token: int, hidden: bool = False) -> Piece:
         """`hidden` is for the end token."""
         self._is_complete = hidden
         if not self._splitter:
-            return Delta(self._detokenizer.stops.feed(self._detokenizer.push(token, hidden)))
+            return Piece(text=self._detokenizer.stops.feed(self._detokenizer.push(token, hidden)))
         text = self._detokenizer.push(token, hidden and token not in self._splitter.markers)  # It may close a call.
         return self._splitter.feed(text, token)
 
     def token_bytes(self, token: int) -> bytes:
         return token_bytes(self._detokenizer.tokenizer, token)
 
-    def flush(self) -> Delta:
+    def flush(self) -> Piece:
         text = self._detokenizer.flush()
         if self._splitter:
             return self._splitter.flush(text, self._is_complete)
-        return Delta(self._detokenizer.stops.feed(text, final=True))
+        return Piece(text=self._detokenizer.stops.feed(text, final=True))
 
 
 class AnswerFormat:

@@ -6,10 +6,10 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from edge_runtime.keywords import JsonMapping
 from edge_runtime.text.formats import ARGUMENTS, NAME, SMOLLM2, CallFormat
 from edge_runtime.text.sample import TemplateSamples
 from edge_runtime.text.scanner import ID_LENGTH
-from edge_runtime.text.schemas import JsonMapping
 from sqs_core.errors import InputError
 
 SYSTEM_ROLES = ("system", "developer")

@@ -7,9 +7,9 @@ from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
+from edge_runtime.keywords import JsonMapping
 from edge_runtime.text.formats import ARGUMENTS, NAME, PARAMETERS, CallFormat
 from edge_runtime.text.parameters import alternatives, is_quoted, takes_any_text
-from edge_runtime.text.schemas import JsonMapping
 
 # It replaces any that a schema brings. With no bound, a model may write only space.
 _JSON_STYLE = {"whitespace_pattern": r"\x20|\n[\x20\t]{0,40}", "lenient": True}

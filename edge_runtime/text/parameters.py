@@ -8,7 +8,8 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
-from edge_runtime.text.schemas import JsonMapping, ToolSchema
+from edge_runtime.keywords import JsonMapping
+from edge_runtime.text.schemas import ToolSchema
 
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _TYPE_NAMES = [*_TYPES.values(), "null"]

@@ -8,18 +8,17 @@ from typing import Any
 
 from tokenizers import AddedToken, Tokenizer
 
+from edge_runtime.keywords import JsonMapping
 from edge_runtime.options import Options
 from edge_runtime.text import chat
 from edge_runtime.text.formats import HERMES, SMOLLM2, call_format, tool_template
 from edge_runtime.text.output import REASONING_MARKER
 from edge_runtime.text.sample import SAMPLE_NAME, SAMPLE_RESULT, SAMPLE_TOOL, TemplateSamples
 from edge_runtime.text.sandbox import sandbox
-from edge_runtime.text.schemas import JsonMapping
 from sqs_core.errors import InputError
 from sqs_core.vocabulary import Vocabulary, control_tokens
 
-MessageMapping = Mapping[str, Any]
-Prompt = str | Sequence[MessageMapping] | Sequence[int]
+Prompt = str | Sequence[JsonMapping] | Sequence[int]
 
 _CHUNK = 2**16  # Characters counted at a time. Tokenising takes about 200 bytes of memory for each.
 _CUT_TOKENS = 512  # Cutting a chunk out of its text adds fewer tokens than this, and less than doubles them.

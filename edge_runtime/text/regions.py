@@ -8,8 +8,9 @@ from typing import Any, Literal
 
 import regex
 
+from edge_runtime.keywords import JsonMapping
 from edge_runtime.text.parameters import python_value, tagged_parameters, typed
-from edge_runtime.text.schemas import JsonMapping, ToolSchema
+from edge_runtime.text.schemas import ToolSchema
 
 RegionKind = Literal["text", "reasoning", "calls"]
 

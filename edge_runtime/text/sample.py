@@ -3,8 +3,8 @@
 from contextlib import suppress
 from functools import cached_property
 
+from edge_runtime.keywords import JsonMapping
 from edge_runtime.text.sandbox import TaskRefusedError, sandbox
-from edge_runtime.text.schemas import JsonMapping
 from sqs_core.vocabulary import Vocabulary
 
 SAMPLE_TOOL = "sample_description"

@@ -9,9 +9,10 @@ from typing import Literal, NamedTuple
 
 import regex
 
+from edge_runtime.keywords import JsonMapping
 from edge_runtime.results import ToolCall
 from edge_runtime.text.regions import REGEX_TIMEOUT_S, Delimiter, Region, RegionKind
-from edge_runtime.text.schemas import JsonMapping, ToolSchema
+from edge_runtime.text.schemas import ToolSchema
 from sqs_core.errors import ModelError
 
 ID_LENGTH = 9  # Letters and digits, as Mistral's templates demand.

@@ -5,12 +5,11 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from edge_runtime.keywords import JsonMapping
 from edge_runtime.options import Options
 from edge_runtime.results import Piece
 from edge_runtime.text.sandbox import sandbox
 from sqs_core.errors import InputError, SchemaError
-
-JsonMapping = Mapping[str, Any]
 
 _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 

@@ -3,20 +3,13 @@
 import re
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
 
 from edge_runtime.options import Options
-from edge_runtime.results import ToolCall
+from edge_runtime.results import Piece, ToolCall
 from edge_runtime.text.output import StopMatcher
 from edge_runtime.text.regions import Region
 from edge_runtime.text.scanner import BREAK, RegionScanner, Span
 from edge_runtime.text.schemas import tool_schemas
-
-
-class Delta(NamedTuple):
-    text: str = ""
-    reasoning: str = ""
-    tool_calls: tuple[ToolCall, ...] = ()
 
 
 class Splitter:
@@ -52,14 +45,14 @@ class Splitter:
     def stopped(self) -> bool:
         return self._stops.stopped or (self._one_call and self._has_called)
 
-    def feed(self, text: str, token: int) -> Delta:
+    def feed(self, text: str, token: int) -> Piece:
         """`token` is the one that has just come, whose text may come later."""
         if token in self.markers:
             self._due[self.markers[token]] += 1
         self._scan(text, final=False)
-        return self._delta()
+        return self._piece()
 
-    def flush(self, text: str, is_complete: bool) -> Delta:
+    def flush(self, text: str, is_complete: bool) -> Piece:
         """Calls that end unclosed reasoning are meant, if it was the model that ended the answer there."""
         self._scan(text, final=True)
         self._think("", final=True)
@@ -68,7 +61,7 @@ class Splitter:
         else:
             self._dismiss()
         self._text.close(with_space=not self._has_called)
-        return self._delta()
+        return self._piece()
 
     def _scan(self, text: str, final: bool) -> None:
         for span in self._answer.scan(self._break_lookalikes(text), final):
@@ -103,10 +96,10 @@ class Splitter:
             self._calls += calls[:1] if self._one_call else calls
             self._has_called = self._text.trims = True
 
-    def _delta(self) -> Delta:
-        delta = Delta(self._text.take(), self._reasoning.take(), tuple(self._calls))
+    def _piece(self) -> Piece:
+        piece = Piece(text=self._text.take(), reasoning=self._reasoning.take(), tool_calls=tuple(self._calls))
         self._calls = []
-        return delta
+        return piece
 
     def _break_lookalikes(self, text: str) -> str:
         joined = self._tail + text

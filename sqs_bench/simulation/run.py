@@ -1,6 +1,7 @@
 """One request between the edge's session and the verifier's engine, on a virtual link and a virtual clock."""
 
 import heapq
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -14,6 +15,7 @@ from cloud_verifier.engine.engine import Engine
 from cloud_verifier.engine.masks import Masker
 from cloud_verifier.engine.plan import Plan
 from cloud_verifier.engine.request import Request, read_open
+from edge_runtime.drafting import Event
 from edge_runtime.drafting.speculator import Speculator
 from edge_runtime.drafting.timing import DRAFT_ROW, FRAME_OVERHEAD, Timing
 from edge_runtime.options import Options
@@ -73,8 +75,9 @@ class Simulation:
             trees = TreePool(draft.new_model, draft.context)
             grammars = partial(Grammars, backend.tokenizer_json, info.vocabulary)
             ends = self._session.end_tokens
-            self._speculator = Speculator(trees, opening, ends, replace(timing), options, grammars, foreign)
-            self._session.notify = self._speculator.events.append
+            heard = deque[Event]()
+            self._speculator = Speculator(trees, opening, ends, replace(timing), options, heard, grammars, foreign)
+            self._session.notify = heard.append
         costs = PassCosts({1: timing.target_pass, 2: timing.target_pass + timing.row})
         self._engine = Engine(backend, costs)
         self._request: Request

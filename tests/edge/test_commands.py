@@ -254,7 +254,10 @@ def test_doctor_checks_every_part(edge, pair, tmp_path):
 
 @pytest.mark.parametrize(
     ("rate", "line"),
-    [(8, "warn  speed-up    expect no gain, at about 0.80×"), (15, "ok    speed-up    expect about 1.50×")],
+    [
+        (8, "warn  speed-up    expect no gain with the draft: 8.0 tokens/s, 0.80×"),
+        (15, "ok    speed-up    with the draft: 15.0 tokens/s, 1.50×"),
+    ],
 )
 def test_doctor_warns_of_a_loss_and_gives_one_figure_for_a_step(pair, cloud, monkeypatch, rate, line):
     real = Client.generate

@@ -14,7 +14,7 @@ from tokenizers import Tokenizer, models
 
 from cloud_verifier.backends.onnx import OnnxBackend
 from edge_runtime import Client, InputError, ModelError, Piece
-from edge_runtime.cli import doctor, generate, trials
+from edge_runtime.cli import doctor, generate
 from edge_runtime.cli.screen import Screen
 from edge_runtime.draft import choice
 from parts import tiny
@@ -273,16 +273,17 @@ def test_a_named_draft_that_cannot_pair_is_not_exported(table, stranger, cloud):
 
 @pytest.mark.parametrize(("rate", "advice"), [(30, "use --draft {}, which gave 1.50×"), (20.5, "use no draft")])
 def test_doctor_times_each_candidate_and_recommends(table, cloud, monkeypatch, rate, advice):
-    real = trials._answer
+    real = Client.generate
     texts = []
 
-    def at_a_set_rate(client, prompt, scheme, seed, _tokens, scope):
-        stats = real(client, prompt, scheme, seed, 2, scope)
-        texts.append((prompt, seed, scope))
-        stats.tokens_per_s = 10 if scheme.name == "cloud" else rate if table.exports else 20
-        return stats
+    def at_a_set_rate(client, prompt, **options):
+        result = real(client, prompt, **options | {"max_tokens": 2})
+        if isinstance(prompt, str):
+            texts.append((prompt, options["seed"], options["cache_scope"]))
+            result.stats.tokens_per_s = 10 if options["scheme"] == "cloud" else rate if table.exports else 20
+        return result
 
-    monkeypatch.setattr(trials, "_answer", at_a_set_rate)
+    monkeypatch.setattr(Client, "generate", at_a_set_rate)
     table.holds("nobody/nothing", table.draft)
     unasked = CliRunner().invoke(doctor, ["--cloud", cloud]).stdout
     assert unasked.count("would fetch it (7 MB)") == 2 and table.exports == table.asked == []

@@ -6,7 +6,6 @@ import random
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing
 
 import psutil
 import pytest
@@ -14,7 +13,6 @@ import pytest
 from cloud_verifier.backends.onnx import OnnxBackend
 from edge_runtime import AsyncClient, Client, InputError, LinkError, backlog, driver
 from edge_runtime.drafting.timing import Timing
-from edge_runtime.runtime import Runtime
 from parts import tiny
 from parts.running import PATIENCE, Gated, emulated, metric, port_of, run, serving, until
 from parts.verifiers import record_routes, saying
@@ -147,8 +145,8 @@ def test_a_reader_that_falls_behind_pauses_a_draft_that_writes_alone(pair, monke
 
 def test_the_verifier_logs_the_id_that_a_request_was_given(cloud, caplog):
     async def ask():
-        async with aclosing(Runtime(cloud=cloud)) as runtime:
-            return [piece async for piece in runtime.stream("Hi", 0xABC, max_tokens=1)]
+        async with AsyncClient(cloud=cloud) as client:
+            return [piece async for piece in client._stream("Hi", {"max_tokens": 1}, 0xABC)]
 
     caplog.set_level("INFO", "cloud_verifier")
     asyncio.run(ask())

@@ -2,10 +2,10 @@
 
 import json
 import socket
-from contextlib import aclosing, contextmanager
+from contextlib import contextmanager
 
+from edge_runtime import AsyncClient
 from edge_runtime.endpoint import server
-from edge_runtime.runtime import Runtime
 from parts.running import background, fetch, port_of, process
 from sqs_core.plumbing.web.keys import Keys
 from sqs_core.plumbing.web.listening import listening
@@ -23,7 +23,7 @@ def endpoint_on_a_thread(draft, cloud, keys=(), **settings):
     with background() as there:
 
         async def start():
-            client = await there.stack.enter_async_context(aclosing(Runtime(draft, cloud, threads=1, **settings)))
+            client = await there.stack.enter_async_context(AsyncClient(draft, cloud, threads=1, **settings))
             app = server.Endpoint(client, {"ignore_eos": True}, Keys(keys)).app
             return await there.stack.enter_async_context(listening(app, "127.0.0.1", 0)) + "/v1"
 
