@@ -84,7 +84,7 @@ class Driver:
             await _race(self.transport.run(session, self.backlog.has_room), _watch(session))
 
     async def _draft(self, session: Session, target: Target) -> None:
-        self.worker = self.worker or await self.draft.join(session, target)
+        self.worker = self.worker or await self.draft.choice_for(target).join(session)
         await self.worker.run(session, self.prompt, self.options, target, self.backlog.has_room)
 
     async def _run_local(self, cause: str) -> None:

@@ -154,13 +154,13 @@ class Doctor:
 
     def _trial(self, draft: str, scheme: Scheme) -> list[Stats]:
         """Each writes the same texts, in a scope of its own so that the cloud cannot copy them from the last."""
-        options = _TRIAL_OPTIONS | {"scheme": scheme.name, "seed": self._seed, "cache_scope": secrets.token_hex(8)}
+        options = dict(_TRIAL_OPTIONS, scheme=scheme.name, seed=self._seed, cache_scope=secrets.token_hex(8))
         with self._client(draft) as client:
             client.load_draft()
             return [client.generate(prompt, **options).stats for prompt in _PROMPTS]
 
     def _client(self, draft: str) -> Client:
-        return Client(**self._settings | {"draft": draft})
+        return Client(**{**self._settings, "draft": draft})
 
     @cached_property
     def _target(self) -> Target:

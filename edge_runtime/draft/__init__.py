@@ -56,15 +56,11 @@ class EdgeDraft:
             async with self._opening:
                 self._named = self._named or await self._open_named(options)
             return self._named
-        worker = self._choice_for(self._targets.current).worker
+        worker = self.choice_for(self._targets.current).worker
         if worker or not (scheme.needs_draft or options.fallback):
             return worker
         await self._learn_target(options)
-        return await self._choice_for(self._targets.current).require()
-
-    async def join(self, session: Session, target: Target) -> DraftWorker:
-        """For a request that began with no draft. It returns only once one has been chosen and fetched."""
-        return await self._choice_for(target).join(session)
+        return await self.choice_for(self._targets.current).require()
 
     async def load(self, options: Options, probe: Callable[[], Awaitable[object]]) -> None:
         """Raise what is wrong with the draft. `probe` runs a short request, from which a choice learns the speeds."""
@@ -76,7 +72,7 @@ class EdgeDraft:
         if worker:
             await worker.preload(for_hints=not options.scheme.needs_draft)
 
-    def _choice_for(self, target: Target | None) -> Choice:
+    def choice_for(self, target: Target | None) -> Choice:
         if self._choice and self._choice.target is not target:
             self._choice.cancel()
             self._choice = None  # The old draft goes when the last request that has it ends.

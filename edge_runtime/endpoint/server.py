@@ -80,7 +80,7 @@ class Endpoint:
 
     async def start(self, url: str) -> str:
         """Wait for the verifier, and return the model's name. Raise what is wrong with the key or the draft."""
-        options = self._options | {"cache_scope": self._secret, "max_tokens": 1}
+        options: JsonObject = self._options | {"cache_scope": self._secret, "max_tokens": 1}
         logged = ""
         while not self._first_model:
             try:
