@@ -123,11 +123,11 @@ class AsyncClient:
         except PromptTooLongError as error:
             return target.info.longest_prompt - error.length
 
-    async def load_draft(self, **options: Any) -> None:
+    async def load_draft(self, /, **options: Any) -> None:
         """Choose, fetch and load the draft for such requests now. Hints otherwise start when that is done."""
         await self._draft.load(_checked(options), lambda: self.generate([0], max_tokens=1))
 
-    async def forget(self, **options: Any) -> None:
+    async def forget(self, /, **options: Any) -> None:
         """Drop what both ends keep of such requests' texts. A `LinkError` means that the verifier was not told."""
         settings = Options.given(options)
         scope = await asyncio.to_thread(scope_id, settings.cache_scope)

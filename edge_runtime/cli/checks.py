@@ -45,7 +45,7 @@ _PROMPTS = (
     "Give me three tips for a job interview.",
     "Write a Python function that merges two sorted lists.",
 )
-_TRIAL_OPTIONS: dict[str, Any] = {"max_tokens": 48, "repeatable": False, "ignore_eos": True}
+_TRIAL_TOKENS = 48
 _MIN_GAIN = 1.05  # Over no draft, to be worth the power that a draft burns.
 
 
@@ -154,7 +154,8 @@ class Doctor:
 
     def _trial(self, draft: str, scheme: Scheme) -> list[Stats]:
         """Each writes the same texts, in a scope of its own so that the cloud cannot copy them from the last."""
-        options = dict(_TRIAL_OPTIONS, scheme=scheme.name, seed=self._seed, cache_scope=secrets.token_hex(8))
+        options: dict[str, Any] = {"scheme": scheme.name, "seed": self._seed, "cache_scope": secrets.token_hex(8)}
+        options |= {"max_tokens": _TRIAL_TOKENS, "repeatable": False, "ignore_eos": True}
         with self._client(draft) as client:
             client.load_draft()
             return [client.generate(prompt, **options).stats for prompt in _PROMPTS]

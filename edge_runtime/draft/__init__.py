@@ -9,7 +9,6 @@ from edge_runtime.draft.fetching import check_checkpoint, exported, in_backgroun
 from edge_runtime.draft.worker import DraftSettings, DraftWorker
 from edge_runtime.drafting.timing import Timing
 from edge_runtime.options import Options
-from edge_runtime.session import Session
 from edge_runtime.target import Target, TargetCache
 from edge_runtime.transport.http import TransientError
 from sqs_core.errors import InputError
