@@ -225,7 +225,8 @@ def test_a_stop_string_does_not_cut_a_call(family):
 
 def test_reasoning_and_text_stream_and_stop_strings_hold():
     deltas = stream(QWEN, "<think>ab</think>cd.e", stops=["."], tools=(), split_reasoning=True)
-    assert [delta[:2] for delta in deltas if any(delta)] == [("", "a"), ("", "b"), ("c", ""), ("d", "")]
+    shown = [(each.text, each.reasoning) for each in deltas if each.text or each.reasoning or each.tool_calls]
+    assert shown == [("", "a"), ("", "b"), ("c", ""), ("d", "")]
 
 
 NAMED = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
