@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing, contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 from aiohttp import web
@@ -42,24 +43,17 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503:
 _record = ContextVar[RequestRecord]("record")  # From the middleware to the handler, which runs in the same task.
 
 
+@dataclass(eq=False)
 class Endpoint:
-    def __init__(
-        self,
-        client: AsyncClient,
-        options: JsonObject,
-        keys: Keys,
-        hosts: Sequence[str] = (),
-        origins: Sequence[str] = (),
-        no_auth: bool = False,
-    ) -> None:
-        """`options` are the defaults for every request. `hosts` are allowed besides loopback's names."""
-        self._client = client
-        self._options = options
-        self._uses_cloud = Options.given(options).scheme.uses_cloud
-        self._keys = keys
-        self._hosts = hosts
-        self._origins = origins
-        self._no_auth = no_auth
+    client: AsyncClient
+    options: JsonObject  # The defaults for every request.
+    keys: Keys
+    hosts: Sequence[str] = ()  # Allowed besides loopback's names.
+    origins: Sequence[str] = ()
+    no_auth: bool = False
+
+    def __post_init__(self) -> None:
+        self._uses_cloud = Options.given(self.options).scheme.uses_cloud
         self._secret = secrets.token_hex(16)  # So that scopes tell the verifier nothing, and match no other process's.
         self._first_model = ""  # Until `start` returns.
         self._created = int(time.time())
@@ -80,12 +74,12 @@ class Endpoint:
 
     async def start(self, url: str) -> str:
         """Wait for the verifier, and return the model's name. Raise what is wrong with the key or the draft."""
-        options: JsonObject = self._options | {"cache_scope": self._secret, "max_tokens": 1}
+        options: JsonObject = self.options | {"cache_scope": self._secret, "max_tokens": 1}
         logged = ""
         while not self._first_model:
             try:
-                await self._client.load_draft(**options)
-                self._first_model = (await self._client.generate([0], **options)).stats.model
+                await self.client.load_draft(**options)
+                self._first_model = (await self.client.generate([0], **options)).stats.model
             except TransientError as error:
                 if str(error) != logged:
                     _log.warning("waiting for the verifier", extra={"fields": {"url": url, "error": str(error)}})
@@ -115,15 +109,15 @@ class Endpoint:
         try:
             if route in ("/health", "/ready"):  # A load balancer has no key, and calls by any address.
                 return await handler(request)
-            if not (self._keys or self._no_auth):
+            if not (self.keys or self.no_auth):
                 refuse_forwarded(request.headers)
-            refuse_foreign(request.headers, self._hosts, self._origins, ": see --allow-host and --allow-origin")
+            refuse_foreign(request.headers, self.hosts, self.origins, ": see --allow-host and --allow-origin")
             if request.method == "OPTIONS":  # A browser's preflight carries no key.
                 record.status = 204
                 wanted = request.headers.get("Access-Control-Request-Headers", "")
                 return web.Response(status=204, headers={"Access-Control-Allow-Headers": wanted})
-            if self._keys:
-                record.key = self._keys.owner(request.headers)
+            if self.keys:
+                record.key = self.keys.owner(request.headers)
             return await handler(request)
         except asyncio.CancelledError:
             record.hang_up()
@@ -139,14 +133,14 @@ class Endpoint:
     async def _add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
         if record := _record.get(None):  # aiohttp answers a malformed request by itself.
             response.headers["X-Request-Id"] = record.id
-        if (origin := request.headers.get("Origin")) in self._origins:
+        if (origin := request.headers.get("Origin")) in self.origins:
             response.headers.update({"Access-Control-Allow-Origin": str(origin), "Vary": "Origin"})
 
     async def _health(self, request: web.Request) -> web.Response:
         return _status("draining" if self._stopping else "ok")
 
     async def _ready(self, request: web.Request) -> web.Response:
-        if self._uses_cloud and not self._options.get("fallback") and not await self._verifier_is_up():
+        if self._uses_cloud and not self.options.get("fallback") and not await self._verifier_is_up():
             return _status("verifier_down")
         return await self._health(request) if self._first_model else _status("starting")
 
@@ -169,7 +163,7 @@ class Endpoint:
 
         async def probe() -> bool:
             with suppress(SqsError):
-                return self._uses_cloud and bool(await self._client._targets.get(refresh=True))
+                return self._uses_cloud and bool(await self.client._targets.get(refresh=True))
             return False
 
         if self._probe is None or self._probe.done():
@@ -178,7 +172,7 @@ class Endpoint:
         return bool(done) and done.pop().result()
 
     def _model(self) -> str:
-        target = self._client._targets.current
+        target = self.client._targets.current
         return target.info.model if target else self._first_model
 
     async def _answer(self, request: web.Request) -> web.StreamResponse:
@@ -189,9 +183,9 @@ class Endpoint:
                 data = await request.read()
             body, generation, caller = await asyncio.to_thread(parse, data, body_kind)
             given = {name: value for name, value in generation.options.items() if value is not None}
-            options = self._options | given | {"cache_scope": f"{self._secret} {record.key} {caller}"}
-            options["template_options"] = self._options.get("template_options", {}) | given.get("template_options", {})
-            reply = reply_kind(body, options, record.id, self._client._targets, self._model)
+            options = self.options | given | {"cache_scope": f"{self._secret} {record.key} {caller}"}
+            options["template_options"] = self.options.get("template_options", {}) | given.get("template_options", {})
+            reply = reply_kind(body, options, record.id, self.client._targets, self._model)
             # aiohttp cancels this handler when the client hangs up, and closing the stream then frees both ends.
             async with aclosing(self._events(generation, reply, record)) as events:
                 if body.stream:
@@ -208,8 +202,8 @@ class Endpoint:
         if (free := _MAX_REQUESTS - len(self._running)) <= 0:
             raise RefusedError(429, f"the endpoint is at its limit of {_MAX_REQUESTS} requests at once")
         held = Counter(self._running.values())
-        share = max(1, _MAX_REQUESTS // 2 // max(1, len(self._keys)))
-        kept = min(_MAX_REQUESTS // 2, sum(max(0, share - held[other]) for other in self._keys))
+        share = max(1, _MAX_REQUESTS // 2 // max(1, len(self.keys)))
+        kept = min(_MAX_REQUESTS // 2, sum(max(0, share - held[other]) for other in self.keys))
         if held[key] >= share and free <= kept:
             raise RefusedError(429, f"this key has {held[key]} requests under way, and the rest are kept for others")
         task = asyncio.current_task()
@@ -230,7 +224,7 @@ class Endpoint:
                 options = reply.options | {"seed": _choice_seed(reply.options.get("seed"), index % n)}
                 record.stats.append(stats := Stats())
                 prompt = generation.prompts[index // n]
-                async with aclosing(self._client._stream(prompt, options, int(record.id, 16), stats)) as stream:
+                async with aclosing(self.client._stream(prompt, options, int(record.id, 16), stats)) as stream:
                     async for piece in stream:
                         record.first_token_s = record.first_token_s or time.perf_counter() - record.started_at
                         if piece.result:

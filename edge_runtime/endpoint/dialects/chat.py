@@ -10,7 +10,7 @@ from edge_runtime.endpoint.dialects import openai
 from edge_runtime.endpoint.errors import FieldError
 from edge_runtime.endpoint.replies import ChoiceState
 from edge_runtime.keywords import MAX_TOOLS
-from edge_runtime.results import Logprob, Piece
+from edge_runtime.results import Logprob, Piece, Result
 from sqs_core.wire.messages import MAX_LOGPROBS
 
 _OnlyEmpty = Annotated[None, BeforeValidator(lambda value: value or None)]
@@ -78,30 +78,18 @@ class ChatReply(openai.ChoicesReply[ChatBody]):
     whole_kind = "chat.completion"
     chunk_kind = "chat.completion.chunk"
 
-    def _echo(self) -> str:
-        return openai.joined(self.body.messages[-1].content) if self.body.echo else ""
-
-    def _whole_choice(self, choice: ChoiceState) -> JsonObject:
-        result = choice.result
-        text = self._echo() + result.text
-        message: JsonObject = {"role": "assistant", "content": text}
-        if result.reasoning:
-            message["reasoning_content"] = result.reasoning
-        if result.tool_calls:
-            message |= {"content": text or None, "tool_calls": list(map(openai.call_entry, result.tool_calls))}
-        return {"message": message, "logprobs": _logprobs(result.logprobs)}
-
-    def _chunk(self, choice: ChoiceState, piece: Piece) -> JsonObject:
-        delta: JsonObject = {"content": piece.text}
+    def _content(self, choice: ChoiceState, part: Piece | Result, logprobs: Sequence[Logprob] | None) -> JsonObject:
+        message: JsonObject = {"content": part.text}
         if not choice.begun:
-            delta = {"role": "assistant", "content": self._echo() + piece.text}
-        if piece.reasoning:
-            delta["reasoning_content"] = piece.reasoning
-        if piece.tool_calls:
-            numbered = enumerate(piece.tool_calls, choice.calls - len(piece.tool_calls))
-            delta["tool_calls"] = [{"index": index, **openai.call_entry(each)} for index, each in numbered]
-        return {"delta": delta, "logprobs": _logprobs([piece.logprob] if piece.logprob else None)}
-
-
-def _logprobs(logprobs: Sequence[Logprob] | None) -> JsonObject | None:
-    return None if logprobs is None else {"content": list(map(openai.logprob_entry, logprobs)), "refusal": None}
+            echo = openai.joined(self.body.messages[-1].content) if self.body.echo else ""
+            message = {"role": "assistant", "content": echo + part.text}
+        if part.reasoning:
+            message["reasoning_content"] = part.reasoning
+        calls = list(map(openai.call_entry, part.tool_calls))
+        if calls and self.body.stream:
+            numbered = enumerate(calls, choice.calls - len(calls))
+            message["tool_calls"] = [{"index": index, **call} for index, call in numbered]
+        elif calls:
+            message |= {"content": message["content"] or None, "tool_calls": calls}
+        scores = None if logprobs is None else {"content": list(map(openai.logprob_entry, logprobs)), "refusal": None}
+        return {"delta" if self.body.stream else "message": message, "logprobs": scores}

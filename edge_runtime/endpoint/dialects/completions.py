@@ -10,7 +10,7 @@ from edge_runtime.endpoint.bodies import MAX_CHOICES, Generation, JsonObject
 from edge_runtime.endpoint.dialects.openai import MAX_PROMPTS, ChoicesBody, ChoicesReply, finite
 from edge_runtime.endpoint.errors import FieldError
 from edge_runtime.endpoint.replies import ChoiceState
-from edge_runtime.results import Logprob, Piece
+from edge_runtime.results import Logprob, Piece, Result
 from sqs_core.wire.messages import MAX_LOGPROBS
 
 _AS_BATCH = BeforeValidator(lambda one: one if isinstance(one, list) and int not in map(type, one[:1]) else [one])
@@ -36,8 +36,6 @@ class CompletionReply(ChoicesReply[CompletionBody]):
     whole_kind = "text_completion"
     chunk_kind = "text_completion"
 
-    _offsets: "_TextOffsets"  # Of the choice that is being streamed.
-
     def _echo(self, choice: ChoiceState) -> str:
         prompt = self.body.prompt[choice.index // self.body.n] if self.body.echo else ""
         if isinstance(prompt, str):
@@ -46,39 +44,24 @@ class CompletionReply(ChoicesReply[CompletionBody]):
             return str(target.tokenizer.decode(prompt, skip_special_tokens=False))
         raise FieldError("echo", "of token ids needs the verifier's tokenizer, and the draft is answering alone")
 
-    def _whole_choice(self, choice: ChoiceState) -> JsonObject:
-        result = choice.result
-        return {"text": self._echo(choice) + result.text, "logprobs": _logprobs(result.logprobs, _TextOffsets())}
-
-    def _chunk(self, choice: ChoiceState, piece: Piece) -> JsonObject:
+    def _content(self, choice: ChoiceState, part: Piece | Result, logprobs: Sequence[Logprob] | None) -> JsonObject:
         if not choice.begun:
-            self._offsets = _TextOffsets()
-        text = piece.text if choice.begun else self._echo(choice) + piece.text
-        return {"text": text, "logprobs": _logprobs([piece.logprob] if piece.logprob else None, self._offsets)}
+            self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+            self._characters = 0  # In the choice's tokens so far.
+        text = part.text if choice.begun else self._echo(choice) + part.text
+        return {"text": text, "logprobs": None if logprobs is None else self._scores(logprobs)}
 
-
-class _TextOffsets:
-    """Where each token starts in the answer, in characters. A token may hold part of one."""
-
-    def __init__(self) -> None:
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._length = 0
-
-    def advance(self, logprob: Logprob) -> int:
-        start = self._length
-        self._length += len(self._decoder.decode(bytes(logprob.bytes)))
-        return start
-
-
-def _logprobs(logprobs: Sequence[Logprob] | None, offsets: _TextOffsets) -> JsonObject | None:
-    if logprobs is None:
-        return None
-    return {
-        "tokens": [_spelling(each) for each in logprobs],
-        "token_logprobs": [finite(each.logprob) for each in logprobs],
-        "top_logprobs": [{_spelling(top): finite(top.logprob) for top in (*each.top, each)} for each in logprobs],
-        "text_offset": [offsets.advance(each) for each in logprobs],
-    }
+    def _scores(self, logprobs: Sequence[Logprob]) -> JsonObject:
+        offsets = []
+        for each in logprobs:  # A token may hold part of a character.
+            offsets.append(self._characters)
+            self._characters += len(self._decoder.decode(bytes(each.bytes)))
+        return {
+            "tokens": [_spelling(each) for each in logprobs],
+            "token_logprobs": [finite(each.logprob) for each in logprobs],
+            "top_logprobs": [{_spelling(top): finite(top.logprob) for top in (*each.top, each)} for each in logprobs],
+            "text_offset": offsets,
+        }
 
 
 def _spelling(logprob: Logprob) -> str:

@@ -11,7 +11,7 @@ from edge_runtime.endpoint.bodies import MAX_CHOICES, Body, JsonObject, with_opt
 from edge_runtime.endpoint.errors import ErrorReply, FieldError
 from edge_runtime.endpoint.replies import ChoiceState, Reply, stats_fields
 from edge_runtime.keywords import KEYWORDS
-from edge_runtime.results import Logprob, Piece, ToolCall
+from edge_runtime.results import Logprob, Piece, Result, ToolCall
 from edge_runtime.schemes import SCHEMES
 
 MAX_PROMPTS = 32
@@ -143,7 +143,8 @@ class ChoicesReply(Reply[C]):
         result = piece.result
         if not (self.body.stream and (piece.text or piece.reasoning or piece.tool_calls or piece.logprob or result)):
             return ""
-        chunk = {"index": choice.index, **self._chunk(choice, piece), "finish_reason": result and result.finish_reason}
+        content = self._content(choice, piece, [piece.logprob] if piece.logprob else None)
+        chunk = {"index": choice.index, **content, "finish_reason": result and result.finish_reason}
         return _event(self._envelope(self.chunk_kind, [chunk]) | (stats_fields(result) if result else {}))
 
     def end(self) -> str:
@@ -154,18 +155,16 @@ class ChoicesReply(Reply[C]):
         return _event(self.error_body(error))
 
     def whole(self) -> JsonObject:
-        choices = [
-            {"index": choice.index, **self._whole_choice(choice), "finish_reason": choice.result.finish_reason}
-            for choice in self.choices
-        ]
+        choices = []
+        for choice in self.choices:
+            content = self._content(choice, choice.result, choice.result.logprobs)
+            choices.append({"index": choice.index, **content, "finish_reason": choice.result.finish_reason})
         body = self._envelope(self.whole_kind, choices) | {"usage": self._usage()}
         return body | stats_fields(self.choices[-1].result)
 
     @abstractmethod
-    def _whole_choice(self, choice: ChoiceState) -> JsonObject: ...
-
-    @abstractmethod
-    def _chunk(self, choice: ChoiceState, piece: Piece) -> JsonObject: ...
+    def _content(self, choice: ChoiceState, part: Piece | Result, logprobs: Sequence[Logprob] | None) -> JsonObject:
+        """An answer that is not streamed is written as a first chunk would be, if that held all of it."""
 
     def _envelope(self, kind: str, choices: list[JsonObject]) -> JsonObject:
         name = self.id_prefix + self.request_id

@@ -176,34 +176,13 @@ class _AssistantTurn:
 
 
 @dataclass
-class _OpenItem:
-    """A message or a stretch of reasoning that is still being written. It has one part."""
-
-    kind: _ItemKind
-    id: str
-    texts: list[str] = field(default_factory=list)
-    logprobs: list[JsonObject] = field(default_factory=list)
-
-    @property
-    def part_type(self) -> str:
-        return "output_text" if self.kind == "message" else "reasoning_text"
-
-    def part(self) -> JsonObject:
-        part = {"type": self.part_type, "text": "".join(self.texts)}
-        return part | ({"annotations": [], "logprobs": self.logprobs} if self.kind == "message" else {})
-
-    def item(self, status: str) -> JsonObject:
-        own: JsonObject = {"role": "assistant"} if self.kind == "message" else {"summary": []}
-        content = [] if status == "in_progress" else [self.part()]
-        return {"id": self.id, "type": self.kind, "status": status, "content": content, **own}
-
-
-@dataclass
 class ResponsesReply(Reply[ResponsesBody]):
     """It is built up by its events. One that is not streamed is the same, with the events left unsent."""
 
     _output: list[JsonObject] = field(default_factory=list)  # Finished items.
-    _open: _OpenItem | None = None
+    _item: JsonObject = field(default_factory=dict)  # The message or reasoning that is being written, if any,
+    _part: JsonObject = field(default_factory=dict)  # its one part,
+    _texts: list[str] = field(default_factory=list)  # and that part's text so far.
     _logprobs: list[JsonObject] = field(default_factory=list)  # Of tokens whose text is still held back.
     _outcome: JsonObject = field(default_factory=dict)
     _event_count: int = 0
@@ -261,37 +240,47 @@ class ResponsesReply(Reply[ResponsesBody]):
         return self.end()
 
     def _write(self, kind: _ItemKind, text: str) -> None:
-        item = self._open if self._open and self._open.kind == kind else self._begin(kind)
-        item.texts.append(text)
-        logprobs = {"logprobs": self._logprobs} if kind == "message" else {}
-        item.logprobs += logprobs.get("logprobs", [])
-        self._emit(f"{item.part_type}.delta", **self._place(item), delta=text, **logprobs)
+        if self._item.get("type") != kind:
+            self._begin(kind)
+        self._texts.append(text)
+        if kind == "message":
+            self._part["logprobs"] += self._logprobs
+            self._emit_of_part("output_text.delta", delta=text, logprobs=self._logprobs)
+        else:
+            self._emit_of_part("reasoning_text.delta", delta=text)
 
-    def _begin(self, kind: _ItemKind) -> _OpenItem:
+    def _begin(self, kind: _ItemKind) -> None:
         self._close("completed")
-        self._open = item = _OpenItem(kind, _item_id("msg" if kind == "message" else "rs"))
-        self._emit("output_item.added", output_index=len(self._output), item=item.item("in_progress"))
-        self._emit("content_part.added", **self._place(item), part=item.part())
-        return item
+        self._texts = []
+        if kind == "message":
+            self._item = self._add_item("msg", type=kind, role="assistant", content=[])
+            self._part = {"type": "output_text", "text": "", "annotations": [], "logprobs": []}
+        else:
+            self._item = self._add_item("rs", type=kind, summary=[], content=[])
+            self._part = {"type": "reasoning_text", "text": ""}
+        self._emit_of_part("content_part.added", part=self._part)
 
     def _close(self, status: str) -> None:
-        if item := self._open:
-            part = item.part()
+        if self._item:
+            part = self._part | {"text": "".join(self._texts)}
             whole = {name: part[name] for name in ("text", "logprobs") if name in part}
-            self._emit(f"{item.part_type}.done", **self._place(item), **whole)
-            self._emit("content_part.done", **self._place(item), part=part)
-            self._commit(item.item(status))
-            self._open = None
+            self._emit_of_part(f"{part['type']}.done", **whole)
+            self._emit_of_part("content_part.done", part=part)
+            self._commit(self._item | {"content": [part], "status": status})
+            self._item = {}
 
     def _call(self, call: ToolCall) -> None:
         self._close("completed")
-        item = {"id": _item_id("fc"), "type": "function_call", "call_id": call.id, "name": call.name}
-        index = len(self._output)
-        place = {"item_id": item["id"], "output_index": index}
-        self._emit("output_item.added", output_index=index, item=item | {"arguments": "", "status": "in_progress"})
+        item = self._add_item("fc", type="function_call", call_id=call.id, name=call.name, arguments="")
+        place = {"item_id": item["id"], "output_index": len(self._output)}
         self._emit("function_call_arguments.delta", **place, delta=call.arguments)
         self._emit("function_call_arguments.done", **place, name=call.name, arguments=call.arguments)
         self._commit(item | {"arguments": call.arguments, "status": "completed"})
+
+    def _add_item(self, id_prefix: str, **fields: object) -> JsonObject:
+        item = {"id": f"{id_prefix}_{secrets.token_hex(12)}", **fields, "status": "in_progress"}
+        self._emit("output_item.added", output_index=len(self._output), item=item)
+        return item
 
     def _commit(self, item: JsonObject) -> None:
         self._emit("output_item.done", output_index=len(self._output), item=item)
@@ -318,8 +307,8 @@ class ResponsesReply(Reply[ResponsesBody]):
         used = {name: stats.sampling[name] for name in ("temperature", "top_p")}
         self._outcome = {"status": status, "usage": usage, **used, **ending, **stats_fields(result)}
 
-    def _place(self, item: _OpenItem) -> JsonObject:
-        return {"item_id": item.id, "output_index": len(self._output), "content_index": 0}
+    def _emit_of_part(self, kind: str, /, **fields: object) -> None:
+        self._emit(kind, item_id=self._item["id"], output_index=len(self._output), content_index=0, **fields)
 
     def _emit(self, kind: str, /, **fields: object) -> None:
         self._append(f"response.{kind}", fields)
@@ -334,7 +323,3 @@ class ResponsesReply(Reply[ResponsesBody]):
         events = "".join(self._events)
         self._events.clear()
         return events
-
-
-def _item_id(prefix: str) -> str:
-    return f"{prefix}_{secrets.token_hex(12)}"
