@@ -2,9 +2,9 @@
 
 import asyncio
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack
 from pathlib import Path
 from typing import ParamSpec, TypeVar
 
@@ -33,7 +33,12 @@ def exported(name: str, provider: str) -> Bundle | None:
 
 def check_checkpoint(name: str, target: Target | None, *, quiet: bool = False) -> Path:
     """Raise if the model is out of reach, or cannot draft for the target. Return the folder with its small files."""
-    with _no_progress_bars() if quiet else nullcontext():
+    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+
+    with ExitStack() as stack:
+        if quiet and not are_progress_bars_disabled():  # They would break up the text of an answer.
+            disable_progress_bars()  # It is a context manager only in releases that optimum does not take.
+            stack.callback(enable_progress_bars)
         checkpoint = Checkpoint(name)
         tokenizer = checkpoint.tokenizer(MAX_VOCABULARY)[0]
     if target and (share := coverage(tokenizer, target.tokenizer)) < _MIN_COVERAGE:
@@ -48,22 +53,6 @@ def download_notice(candidate: Candidate, folder: Path) -> str:
     """What fetching takes, given what the hub's cache already has."""
     download = "" if any(folder.glob("*.safetensors")) else f"downloaded ({candidate.megabytes} MB) and "
     return f"{download}exported once"
-
-
-@contextmanager
-def _no_progress_bars() -> Iterator[None]:
-    """The hub's would break up the text of an answer."""
-    from huggingface_hub import constants
-    from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
-
-    ours = constants.HF_HUB_DISABLE_PROGRESS_BARS is None and not are_progress_bars_disabled()
-    if ours:
-        disable_progress_bars()
-    try:
-        yield
-    finally:
-        if ours:
-            enable_progress_bars()
 
 
 async def in_background(task: Callable[P, T], *arguments: P.args, **keywords: P.kwargs) -> T:

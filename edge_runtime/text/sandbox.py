@@ -9,10 +9,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from queue import LifoQueue
 from subprocess import DEVNULL, PIPE, Popen
+from threading import Timer
 from typing import Any, Literal
 
 from sqs_core.errors import InputError
-from sqs_core.plumbing.terminal.pipes import ask_line
 
 _SECONDS = 5
 _MAX_PROCESSES = 4
@@ -51,7 +51,7 @@ class _Sandbox:
         except (TypeError, ValueError) as error:
             raise InputError(f"messages and template options must be JSON values: {error}") from None
         with self._process() as process:
-            if not (line := ask_line(process, question, _SECONDS, process.kill)):
+            if not (line := _ask(process, question)):
                 raise InputError(_FAILURES[task].format(f"it crashed, or took over {_SECONDS} s"))
         if "error" in (answer := json.loads(line)):
             raise TaskRefusedError(_FAILURES[task].format(answer["error"]))
@@ -70,6 +70,20 @@ class _Sandbox:
             raise
         finally:
             self._idle.put(process)
+
+
+def _ask(process: Popen[bytes], question: bytes) -> bytes:
+    """The line that answers it, or b"" if the process ends first, as it is made to once its time is up."""
+    assert process.stdin and process.stdout
+    answer = b""
+    watchdog = Timer(_SECONDS, process.kill)
+    watchdog.start()
+    with suppress(OSError):
+        process.stdin.write(question + b"\n")
+        process.stdin.flush()
+        answer = process.stdout.readline()
+    watchdog.cancel()
+    return answer if answer.endswith(b"\n") else b""
 
 
 def _kill(process: Popen[bytes] | None) -> None:

@@ -132,8 +132,8 @@ def test_a_template_is_compiled_once(monkeypatch):
 
 def test_two_prompts_render_at_once(monkeypatch):
     both = threading.Barrier(2, timeout=30)
-    ask = sandbox.ask_line
-    monkeypatch.setattr(sandbox, "ask_line", lambda *given: [both.wait(), ask(*given)][1])
+    ask = sandbox._ask
+    monkeypatch.setattr(sandbox, "_ask", lambda *given: [both.wait(), ask(*given)][1])
     with ThreadPoolExecutor(2) as pool:
         prompts = pool.map(lambda text: encode(text, chat_template="{{ messages[0].content }}"), "ab")
         assert [WORDS.decode(tokens) for tokens in prompts] == ["a", "b"]
