@@ -64,8 +64,8 @@ class Journal:
         except (OSError, ValueError, EOFError, BadZipFile):
             raise InputError(f"{path} is missing or damaged: pass --fresh to start again") from None
 
-    async def complete(self, tasks: Sequence[tuple[str, Callable[[], Awaitable[Record]]]]) -> None:
-        """Run, in order, the named tasks that have no record yet."""
+    async def complete(self, tasks: Sequence[tuple[str, Callable[[], Awaitable[Record]]]]) -> list[Record]:
+        """Run, in order, the named tasks that have no record yet. Return every task's record."""
         waiting = [(name, task) for name, task in tasks if name not in self]
         if done := len(tasks) - len(waiting):
             note(f"Resuming: {done} of {len(tasks)} measurements are in {self._path}")
@@ -77,3 +77,4 @@ class Journal:
             if not drawn:
                 note(f"[{number}/{len(tasks)}] {name}")
             self[name] = await task()
+        return [self[name] for name, _ in tasks]

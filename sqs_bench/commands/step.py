@@ -1,6 +1,7 @@
 """sqs-bench step."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,7 @@ def step(model: str, threads: int, contexts: list[int], **flags: Any) -> None:
     """
     common.need_plots()
     from sqs_bench import machine
-    from sqs_bench.experiments.step import ROWS, LlamaCpp, Optimum, Step, TimedEngine
+    from sqs_bench.experiments.step import ROWS, Step, TimedEngine, llama_bench, optimum
     from sqs_core.model.store import obtain
 
     if bool(flags["llama_bench"]) != bool(flags["gguf"]):
@@ -44,9 +45,9 @@ def step(model: str, threads: int, contexts: list[int], **flags: Any) -> None:
     machine.pin(os.getpid(), machine.cores()[-threads:])
     engines: dict[str, TimedEngine] = {}
     if flags["optimum"]:
-        engines["optimum"] = Optimum(flags["optimum"], threads)
+        engines["optimum"] = optimum(flags["optimum"], threads)
     if flags["gguf"]:
-        engines["llama.cpp"] = LlamaCpp(flags["llama_bench"], flags["gguf"], threads)
+        engines["llama.cpp"] = partial(llama_bench, flags["llama_bench"], flags["gguf"], threads)
     plan = Step(bundle, engines, contexts, threads, flags["repeats"] or (2 if flags["quick"] else 5))
     peers = {name: flags[name] for name in ("optimum", "llama_bench", "gguf")}
     common.conduct(flags, {"weights": bundle.manifest.files["weights"].sha256, "threads": threads, **peers}, plan.run)

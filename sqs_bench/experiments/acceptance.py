@@ -10,16 +10,15 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from cloud_verifier.backends import Backend, BackendOptions, Rows, chain, choice
-from edge_runtime.draft.worker import encode_for_draft
+from edge_runtime.draft.worker import DraftSettings, DraftWorker, encode_for_draft
+from edge_runtime.drafting.timing import Timing
 from edge_runtime.options import Options
 from edge_runtime.target import Target
 from sqs_bench.journal import Journal, Record
 from sqs_bench.precision import with_int8_on_cpu
 from sqs_bench.prompts import BenchPrompt, full_sampling
 from sqs_bench.report import BenchmarkReport, Section
-from sqs_core.drafting.foreign import ForeignText, ForeignTree
-from sqs_core.drafting.model import Decoders
-from sqs_core.drafting.translation import Translation
+from sqs_core.drafting.foreign import ForeignTree
 from sqs_core.drafting.tree import Tree
 from sqs_core.errors import InputError
 from sqs_core.method.lattice import quantise
@@ -27,8 +26,7 @@ from sqs_core.method.noise import draw, position_key
 from sqs_core.method.sampling import Floats, Ids, distribution
 from sqs_core.model.prefix import shared_prefix
 from sqs_core.model.store import obtain
-from sqs_core.vocabulary import coverage, fingerprint, same_ids, spellings
-from sqs_core.wire.info import Info
+from sqs_core.vocabulary import coverage, fingerprint, spellings
 from sqs_core.wire.messages import Open
 
 _METHOD = (
@@ -51,7 +49,7 @@ class Acceptance:
         backend = choice.load(with_int8_on_cpu(BackendOptions(self.target, threads=threads)))
         backend.reserve()
         target = Target(backend.info, Tokenizer.from_str(backend.tokenizer_json))
-        draft = _ScoredDraft(self.draft, threads)
+        draft = _ScoredDraft(obtain(self.draft), DraftSettings(threads=threads), Timing())
         shuffled, new_ids = shuffle_ids(target) if self.shuffle else (None, np.arange(0))
 
         async def measure(seed: int, prompt: BenchPrompt) -> Record:
@@ -65,48 +63,35 @@ class Acceptance:
             }
             if shuffled:
                 moved = [row[np.argsort(new_ids)] for row in p]
-                figures["shuffled"] = list(
-                    draft.acceptance(shuffled, prompt, options, new_ids[list(answer)].tolist(), moved)
-                )
+                renamed = new_ids[list(answer)].tolist()
+                figures["shuffled"] = list(draft.acceptance(shuffled, prompt, options, renamed, moved))
             count = min(map(len, figures.values()))  # The text may pass the draft's context.
             return {"kind": prompt.kind, "positions": count} | {name: sum(row[:count]) for name, row in figures.items()}
 
         tasks = [(f"prompt {seed + 1}", partial(measure, seed, prompt)) for seed, prompt in self.prompts.items()]
-        await journal.complete(tasks)
-        if not (records := [journal[name] for name, _ in tasks if journal[name]["positions"]]):
-            raise InputError(f"every prompt passes the draft's context of {draft.context}: use shorter prompts")
+        if not (records := [each for each in await journal.complete(tasks) if each["positions"]]):
+            raise InputError(
+                f"every prompt passes the draft's context of {draft.info.context_length}: use shorter prompts"
+            )
         kinds = {each["kind"]: [other for other in records if other["kind"] == each["kind"]] for each in records}
         table = [_row(kind, group) for kind, group in [*kinds.items(), ("all", records)]]
+        alone = await draft.as_target()
         facts = {
-            "draft": f"{draft.alone.info.model} in {draft.alone.info.precision}",
+            "draft": f"{draft.info.model} in {draft.info.precision}",
             "target": f"{target.info.model} in {target.info.precision}",
-            "the target's tokens that the draft has": f"{coverage(draft.alone.tokenizer, target.tokenizer):.0%}",
+            "the target's tokens that the draft has": f"{coverage(alone.tokenizer, target.tokenizer):.0%}",
         }
         return BenchmarkReport("Acceptance", facts, [Section("Acceptance", _METHOD, table)], {"records": records})
 
 
-class _ScoredDraft:
-    def __init__(self, name: str, threads: int | None) -> None:
-        bundle = obtain(name)
-        manifest = bundle.manifest
-        self.context = manifest.context
-        info = Info(manifest.source, manifest.precision, "", self.context, "0", manifest.vocabulary)
-        self.alone = Target(info, bundle.tokenizer())
-        self._decoders = Decoders(bundle, "auto", threads, self.context)
-
+class _ScoredDraft(DraftWorker):
     def acceptance(
         self, target: Target, prompt: BenchPrompt, options: Options, answer: Sequence[int], p: Sequence[Floats]
     ) -> Iterator[float]:
         """By the trees that the edge drafts with."""
         opening = options.opening(target.info, target.encode(prompt.text, options))
-        if same_ids(self.alone.tokenizer, target.info.vocabulary):
-            tree = self._tree(opening)
-        else:
-            own = self.alone.tokenizer, self.alone.info.vocabulary
-            translation = Translation(*own, target.tokenizer, target.info.vocabulary)
-            own_prompt = encode_for_draft(self.alone, target, prompt.text, options)
-            text = ForeignText.read(translation, opening, own_prompt, self.context)
-            tree = ForeignTree(opening, self._tree(text.opening(opening)), text)
+        text = self._read(target, opening, prompt.text, options)
+        tree = self._tree(opening) if text is None else ForeignTree(opening, self._tree(text.opening(opening)), text)
         sparsifier = options.chosen_sparsifier()
         for token, row in zip(answer, p, strict=True):
             while tree.root.logits is None and tree.fits(tree.root):
@@ -125,24 +110,24 @@ class _ScoredDraft:
         self, target: Target, prompt: BenchPrompt, options: Options, answer: Sequence[int], p: Sequence[Floats]
     ) -> Iterator[float]:
         """It uses none of the edge's translation, which it is there to judge."""
-        own = spellings(self.alone.tokenizer)
+        own = spellings(self._tokenizer)
         theirs = spellings(target.tokenizer)
-        vocabulary = self.alone.info.vocabulary
+        vocabulary = self.info.vocabulary
         ids = {data: token for token, data in theirs.items() if token < target.info.vocabulary.size}
         shared = {token: ids[data] for token, data in own.items() if data in ids and token < vocabulary.size}
         shared |= dict(zip(vocabulary.end_tokens, target.info.vocabulary.end_tokens, strict=False))
         own_ids, their_ids = np.array(list(shared.items())).T
         model = self._decoders.new_model(vocabulary.size, False)
-        start = encode_for_draft(self.alone, target, prompt.text, options) or []
-        whole = self.alone.encoder.encode_text(target.tokenizer.decode(list(answer)))
+        start = encode_for_draft(self._alone, target, prompt.text, options) or []
+        whole = self._alone.encoder.encode_text(target.tokenizer.decode(list(answer)))
         counts = {size: count for count, size in enumerate(accumulate((len(own[t]) for t in whole), initial=0))}
         cached: list[int] = []
         for index, size in enumerate(accumulate((len(theirs[token]) for token in answer[:-1]), initial=0)):
             if size in counts:
                 text = start + whole[: counts[size]]
             else:  # The position lies inside one of the draft's tokens.
-                text = start + self.alone.encoder.encode_text(target.tokenizer.decode(list(answer[:index])))
-            if not start or len(text) >= self.context:
+                text = start + self._alone.encoder.encode_text(target.tokenizer.decode(list(answer[:index])))
+            if not start or len(text) >= self.info.context_length:
                 return
             model.keep(kept := min(shared_prefix(cached, text), len(text) - 1), [])
             logits = np.asarray(model.run(text[kept:], 1, False, None))[0]
@@ -151,7 +136,7 @@ class _ScoredDraft:
             yield float(np.minimum(q, p[index]).sum())
 
     def _tree(self, opening: Open) -> Tree:
-        tree = Tree(opening, self.context)
+        tree = Tree(opening, self.info.context_length)
         tree.start(opening, repeatable=False)
         tree.model = self._decoders.new_model(opening.vocabulary, False)
         return tree

@@ -3,13 +3,13 @@
 import json
 import math
 import subprocess
-import time
+import timeit
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import onnx
@@ -35,82 +35,64 @@ _HINTS = "sqs-sd, hints"
 _SCHEMES = ("c-sqs", "k-sqs", "qs")
 _REPEATS = 3
 
+# Given the tokens before a pass and some numbers of rows, the seconds for a pass of each.
+TimedEngine = Callable[[int, Sequence[int]], list[float]]
+
 
 def timed(task: Callable[[], object], repeats: int = _REPEATS) -> float:
     """The median of a few runs, in seconds."""
-    seconds = []
-    for _ in range(repeats):
-        started = time.perf_counter()
-        task()
-        seconds.append(time.perf_counter() - started)
-    return median(seconds)
+    return median(timeit.repeat(task, number=1, repeat=repeats))
 
 
-class TimedEngine(Protocol):
-    def passes(self, context: int, sizes: Sequence[int]) -> list[float]:
-        """Seconds for a pass of each number of rows, after `context` tokens."""
+def _own(decoder: Decoder | HintDecoder) -> TimedEngine:
+    cache = decoder.open()
 
+    def run(context: int, rows: int) -> None:
+        cache.length = context
+        decoder.run(cache, [1] * rows, rows if rows <= 8 else 1)
+        cache.length = 0
 
-class _TimedDecoder:
-    def __init__(self, decoder: Decoder | HintDecoder) -> None:
-        self._decoder = decoder
-        self._cache = decoder.open()
-
-    def passes(self, context: int, sizes: Sequence[int]) -> list[float]:
-        cache = self._cache
-        cache.resize(capacity_for(context + max(sizes), self._decoder.context))
+    def passes(context: int, sizes: Sequence[int]) -> list[float]:
+        cache.resize(capacity_for(context + max(sizes), decoder.context))
         assert isinstance(cache, HostCache)
         cache.buffer[...] = 0.01  # What the cache holds does not change the time, but untouched pages would.
+        run(context, 1)
+        return [timed(partial(run, context, rows), _REPEATS if rows <= 8 else 1) for rows in sizes]
 
-        def run(rows: int) -> None:
-            cache.length = context
-            self._decoder.run(cache, [1] * rows, rows if rows <= 8 else 1)
-            cache.length = 0
-
-        run(1)
-        return [timed(lambda: run(rows), _REPEATS if rows <= 8 else 1) for rows in sizes]  # noqa: B023
+    return passes
 
 
-class Optimum:
+def optimum(folder: Path, threads: int) -> TimedEngine:
     """A decoder from `optimum-cli export onnx --task text-generation-with-past`, run as optimum runs it."""
+    if not (path := folder / "model.onnx").is_file():
+        raise InputError(f"{folder} has no model.onnx: --optimum takes the folder that optimum-cli wrote")
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    session = ort.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+    shapes = {each.name: each.shape for each in session.get_inputs()}
 
-    def __init__(self, folder: Path, threads: int) -> None:
-        if not (path := folder / "model.onnx").is_file():
-            raise InputError(f"{folder} has no model.onnx: --optimum takes the folder that optimum-cli wrote")
-        options = ort.SessionOptions()
-        options.intra_op_num_threads = threads
-        self._session = ort.InferenceSession(str(path), options, providers=["CPUExecutionProvider"])
+    def seconds(context: int, rows: int) -> float:
+        text = {
+            "input_ids": np.ones((1, rows), np.int64),
+            "attention_mask": np.ones((1, context + rows), np.int64),
+            "position_ids": np.arange(context, context + rows, dtype=np.int64)[None],
+        }
+        past = {name: (1, shape[1], context, shape[3]) for name, shape in shapes.items() if name not in text}
+        feeds = {name: text[name] if name in text else np.full(past[name], 0.01, np.float32) for name in shapes}
+        return timed(partial(session.run, None, feeds))
 
-    def passes(self, context: int, sizes: Sequence[int]) -> list[float]:
-        seconds = []
-        for rows in sizes:
-            known = {
-                "input_ids": np.ones((1, rows), np.int64),
-                "attention_mask": np.ones((1, context + rows), np.int64),
-                "position_ids": np.arange(context, context + rows, dtype=np.int64)[None],
-            }
-            feeds = {
-                each.name: known[each.name]
-                if each.name in known
-                else np.full((1, each.shape[1], context, each.shape[3]), 0.01, np.float32)
-                for each in self._session.get_inputs()
-            }
-            seconds.append(timed(lambda: self._session.run(None, feeds)))  # noqa: B023
-        return seconds
+    return lambda context, sizes: [seconds(context, rows) for rows in sizes]
 
 
-class LlamaCpp:
-    def __init__(self, program: Path, gguf: Path, threads: int) -> None:
-        self._command = [str(program.resolve()), "-m", str(gguf), *f"-t {threads} -o json -n 0 -r 3".split()]
-
-    def passes(self, context: int, sizes: Sequence[int]) -> list[float]:
-        shape = ["-d", str(context), "-p", ",".join(map(str, sizes))]
-        done = subprocess.run([*self._command, *shape], capture_output=True, text=True, errors="replace", check=False)
-        try:
-            by_rows = {test["n_prompt"]: median(test["samples_ns"]) / 1e9 for test in json.loads(done.stdout)}
-            return [by_rows[rows] for rows in sizes]
-        except (ValueError, KeyError, TypeError):
-            raise ModelError(f"llama-bench failed: {done.stderr[-300:] or 'it printed no timings'}") from None
+def llama_bench(program: Path, gguf: Path, threads: int, context: int, sizes: Sequence[int]) -> list[float]:
+    flags = f"-t {threads} -o json -n 0 -r 3 -d {context} -p {','.join(map(str, sizes))}".split()
+    command = [str(program.resolve()), "-m", str(gguf), *flags]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
+    try:
+        by_rows = {test["n_prompt"]: median(test["samples_ns"]) / 1e9 for test in json.loads(done.stdout)}
+        return [by_rows[rows] for rows in sizes]
+    except (ValueError, KeyError, TypeError):
+        raise ModelError(f"llama-bench failed: {done.stderr[-300:] or 'it printed no timings'}") from None
 
 
 class Step:
@@ -124,7 +106,7 @@ class Step:
         self.repeats = repeats
         self.decoder = Decoder(bundle, provider="cpu", threads=threads)
         self.hints = open_hint_decoder(bundle, lambda: self.decoder, provider="cpu", threads=threads)
-        self.engines = {_TUNED: _TimedDecoder(self.decoder), **peers, _HINTS: _TimedDecoder(self.hints)}
+        self.engines = {_TUNED: _own(self.decoder), **peers, _HINTS: _own(self.hints)}
 
     async def run(self, journal: Journal) -> BenchmarkReport:
         """Each round times everything once, so that a slow spell of the machine falls on all engines."""
@@ -134,11 +116,10 @@ class Step:
             for context in (*self.contexts, 0):
                 for name in self.engines:
                     tasks[f"round {turn}, {name}, context {context}"] = partial(self._passes, name, context)
-        await journal.complete(list(tasks.items()))
-        return self._report([journal[name] for name in tasks])
+        return self._report(await journal.complete(list(tasks.items())))
 
     async def _passes(self, engine: str, context: int) -> Record:
-        seconds = self.engines[engine].passes(context, ROWS if context else [self.prefill])
+        seconds = self.engines[engine](context, ROWS if context else [self.prefill])
         return {"engine": engine, "context": context, "seconds": seconds}
 
     async def _beside(self) -> Record:
@@ -176,19 +157,11 @@ class Step:
         }
         series = {f"{row['engine']}, {row['context']}": _by_rows(row["seconds"]) for row in passes}
         panel = plots.Panel("A pass; dashed: the weights read once", "rows", "ms", series, level=1000 * limit_s)
+        method = f"Medians of {self.repeats} interleaved runs. In brackets: times as long as {_TUNED}."
+        shares = [{"work": name, "ms": f"{1000 * s:.2f}", "share": f"{s / step_s:.1%}"} for name, s in others.items()]
         sections = [
-            Section(
-                "A pass, in ms",
-                f"Medians of {self.repeats} interleaved runs. In brackets: times as long as {_TUNED}.",
-                [self._pass_row(row) for row in passes],
-                {"passes": plots.lines([panel])},
-            ),
-            Section(
-                "Beside a one-row pass",
-                table=[
-                    {"work": name, "ms": f"{1000 * s:.2f}", "share": f"{s / step_s:.1%}"} for name, s in others.items()
-                ],
-            ),
+            Section("A pass, in ms", method, list(map(self._pass_row, passes)), {"passes": plots.lines([panel])}),
+            Section("Beside a one-row pass", table=shares),
         ]
         manifest = self.bundle.manifest
         facts = {

@@ -1,6 +1,6 @@
 """Sets the estimate of latency against live runs over the emulated link."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -47,7 +47,7 @@ class Checked:
     recorded: float  # The estimate on the recording, at the same costs.
 
 
-def _cases(study: Study) -> list[Case]:
+def _cases(study: Study) -> Iterator[Case]:
     """One of each scheme, from the hottest text on the thinnest link to the coolest on the widest."""
     plan = study.plan
     links = sorted(plan.links.items(), key=lambda item: item[1].up_kbit)
@@ -56,17 +56,15 @@ def _cases(study: Study) -> list[Case]:
         (C_SQS, plan.temperatures[len(plan.temperatures) // 2], links[0]),
         (K_SQS, plan.temperatures[0], links[-1]),
     ]
-    made = []
     for family, temperature, (name, link) in chosen:
         setting = study.best(family, OUR_BITS, link)
         length = study.latency(setting, temperature, OUR_BITS, link).length
-        made.append(Case(setting, temperature, name, replace(link, down_kbit=_DOWN_KBIT), length))
-    return made
+        yield Case(setting, temperature, name, replace(link, down_kbit=_DOWN_KBIT), length)
 
 
 async def check(study: Study, journal: Journal) -> list[Checked]:
     plan = study.plan
-    chosen = _cases(study)
+    chosen = list(_cases(study))
     count = min(_PROMPTS, len(plan.prompts))
     names = {(case, index): _name(case, plan.budget, index) for index in range(count) for case in chosen}
     if any(name not in journal for name in names.values()):

@@ -1,5 +1,6 @@
 """The paper's figures, redrawn. Each says in its own title and caption what it shows."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from sqs_bench.links import Profile
@@ -70,28 +71,16 @@ def _by_setting(study: Study, link: Profile) -> list[Panel]:
 
 
 def _map(cells: Sequence[Cell]) -> list[Tiles]:
-    def panel(title: str, entries: Sequence[tuple[str, float]]) -> Tiles:
-        named = {
-            (cell.link.up_kbit, cell.temperature): (winner, f"{figure:.2f}")
-            for cell, (winner, figure) in zip(cells, entries, strict=True)
-        }
-        return Tiles(title, "uplink, kbit/s", "temperature", named)
-
-    panels = [
-        panel(
-            f"The fastest rounds, with {coding},\nand their speed over the cloud alone",
-            [
-                (_winner(cell.rounds_ms[coding]), cell.cloud_ms / max(min(cell.rounds_ms[coding].values()), 1e-9))
-                for cell in cells
-            ],
-        )
-        for coding in CODINGS
-    ]
-    leads = [
-        (_TIE if lead.low <= 1 <= lead.high else "hints" if lead.value > 1 else "rounds", lead.value)
-        for lead in (cell.hints_lead for cell in cells)
-    ]
-    return [*panels, panel("Hints or the fastest rounds,\nand the hints' speed over theirs", leads)]
+    panels = defaultdict[str, dict[tuple[float, float], tuple[str, str]]](dict)
+    for cell in cells:
+        place = cell.link.up_kbit, cell.temperature
+        for coding, ms in cell.rounds_ms.items():
+            title = f"The fastest rounds, with {coding},\nand their speed over the cloud alone"
+            panels[title][place] = _winner(ms), f"{cell.cloud_ms / max(min(ms.values()), 1e-9):.2f}"
+        lead = cell.hints_lead
+        winner = _TIE if lead.low <= 1 <= lead.high else "hints" if lead.value > 1 else "rounds"
+        panels["Hints or the fastest rounds,\nand the hints' speed over theirs"][place] = winner, f"{lead.value:.2f}"
+    return [Tiles(title, "uplink, kbit/s", "temperature", named) for title, named in panels.items()]
 
 
 def _winner(ms: Mapping[str, float]) -> str:

@@ -1,6 +1,6 @@
 """The tables of `sqs-bench paper`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from sqs_bench.paper import claims, figures
@@ -13,7 +13,7 @@ from sqs_bench.report import BenchmarkReport, Section
 from sqs_bench.summary import Estimate, estimate
 from sqs_core.model.store import obtain
 
-ReportTable = list[dict[str, str]]
+_Row = dict[str, str]
 
 
 def report(study: Study, checked: Sequence[Checked]) -> BenchmarkReport:
@@ -31,9 +31,9 @@ def report(study: Study, checked: Sequence[Checked]) -> BenchmarkReport:
         Section("The paper's claims", method, list(map(_claim_row, verdicts))),
         Section("The figures", plots=figures.draw(study, cells, pair)),
         Section("The speed of hints over the fastest rounds", table=_hints_table(cells)),
-        Section("Rejections, our bits and the paper's bits, for each token tested", table=_settings_table(study)),
-        Section("Theorem 1: expected rejections for each token tested, and their bound", table=_theorem_1(study)),
-        Section("Theorem 2: mean dropped mass with β carried on, and its bound", table=_theorem_2(study)),
+        Section("Rejections, our bits and the paper's bits, for each token tested", table=[*_settings_table(study)]),
+        Section("Theorem 1: expected rejections for each token tested, and their bound", table=[*_theorem_1(study)]),
+        Section("Theorem 2: mean dropped mass with β carried on, and its bound", table=[*_theorem_2(study)]),
     ]
     if checked:
         sections.append(Section("The estimate against live runs, in ms a token", table=list(map(_check_row, checked))))
@@ -49,12 +49,12 @@ def report(study: Study, checked: Sequence[Checked]) -> BenchmarkReport:
     return BenchmarkReport("The paper's experiments", facts, sections, data, _advice(cells))
 
 
-def _claim_row(claim: Claim) -> dict[str, str]:
+def _claim_row(claim: Claim) -> _Row:
     about = {"claim": claim.claim, "link": claim.link, "with": claim.coding, "settings": " : ".join(claim.settings)}
     return about | {"ratio": f"{claim.ratio:.3f}", "verdict": claim.verdict}
 
 
-def _check_row(checked: Checked) -> dict[str, str]:
+def _check_row(checked: Checked) -> _Row:
     case = checked.case
     costs = checked.costs
     return {
@@ -67,8 +67,8 @@ def _check_row(checked: Checked) -> dict[str, str]:
     }
 
 
-def _hints_table(cells: Sequence[Cell]) -> ReportTable:
-    rows: dict[float, dict[str, str]] = {}
+def _hints_table(cells: Sequence[Cell]) -> list[_Row]:
+    rows: dict[float, _Row] = {}
     for cell in cells:
         row = rows.setdefault(cell.link.up_kbit, {"uplink, kbit/s": f"{cell.link.up_kbit:g}"})
         row[f"T = {cell.temperature:g}"] = f"{cell.hints_lead:.2f}"
@@ -85,60 +85,50 @@ def _advice(cells: Sequence[Cell]) -> str:
     )
 
 
-def _settings_table(study: Study) -> ReportTable:
-    rows = []
+def _settings_table(study: Study) -> Iterator[_Row]:
     for setting in study.plan.settings:
         row = {"setting": setting.name}
         for t in study.plan.temperatures:
             own = study.scores[setting, t]
             row[f"T = {t:g}"] = f"{own.rejection.mean():.1%}, {own.bits.mean():.0f}, {own.paper_bits.mean():.0f}"
-        rows.append(row)
-    return rows
+        yield row
 
 
 def _mean(values: Grid) -> Estimate:
     return estimate([{"sum": row.sum(), "count": len(row)} for row in values], "sum", "count")
 
 
-def _theorem_1(study: Study) -> ReportTable:
+def _theorem_1(study: Study) -> Iterator[_Row]:
     plan = study.plan
-    rows = []
     for setting in (plan.family(K_SQS)[0], plan.family(C_SQS)[-1]):
         for t in plan.temperatures:
             own = study.scores[setting, t]
             mismatch = study.views[t].mismatch
             bound = mismatch + own.distortion
-            rows.append(
-                {
-                    "setting": setting.name,
-                    "T": f"{t:g}",
-                    "expected rejections": f"{_mean(own.rejection):.3f}",
-                    "mismatch": f"{mismatch.mean():.3f}",
-                    "mismatch + distortion": f"{_mean(bound):.3f}",
-                    "positions over it": str((own.rejection > bound + 1e-5).sum()),
-                }
-            )
-    return rows
+            yield {
+                "setting": setting.name,
+                "T": f"{t:g}",
+                "expected rejections": f"{_mean(own.rejection):.3f}",
+                "mismatch": f"{mismatch.mean():.3f}",
+                "mismatch + distortion": f"{_mean(bound):.3f}",
+                "positions over it": str((own.rejection > bound + 1e-5).sum()),
+            }
 
 
-def _theorem_2(study: Study) -> ReportTable:
+def _theorem_2(study: Study) -> Iterator[_Row]:
     plan = study.plan
     if not plan.eta:
-        return []
+        return
     beta = plan.betas[-1]
-    rows = []
     for t in plan.temperatures:
         dropped = study.scores[plan.family(CARRIED)[0], t].dropped
         scale = plan.eta * dropped.size
-        rows.append(
-            {
-                "T": f"{t:g}",
-                "mean dropped mass": f"{dropped.mean():.4f}",
-                "tighter bound": f"{plan.alpha + (beta + plan.eta * (1 - plan.alpha)) / scale:.4f}",
-                "the paper's bound": f"{plan.alpha + (beta + 1 + plan.eta * plan.alpha) / scale:.4f}",
-            }
-        )
-    return rows
+        yield {
+            "T": f"{t:g}",
+            "mean dropped mass": f"{dropped.mean():.4f}",
+            "tighter bound": f"{plan.alpha + (beta + plan.eta * (1 - plan.alpha)) / scale:.4f}",
+            "the paper's bound": f"{plan.alpha + (beta + 1 + plan.eta * plan.alpha) / scale:.4f}",
+        }
 
 
 def _points(study: Study) -> list[dict[str, Any]]:

@@ -85,11 +85,10 @@ async def conduct(plan: StudyPlan, journal: Journal) -> Study:
 
 async def _simulate_hints(study: Study, journal: Journal) -> None:
     plan = study.plan
-    names = {}
-    tasks = []
+    tasks = {}
     for t, link in product(plan.temperatures, plan.sweep):
         rates = f"{link.up_kbit:g} and {link.down_kbit:g} kbit/s"
-        names[t, link] = name = f"hints at T = {t:g}, {rates}, {link.rtt_ms:g} ms, {plan.costs}"
-        tasks.append((name, partial(hints.simulate, study.recordings[t], study.views[t], plan.costs.timing(link))))
-    await journal.complete(tasks)
-    study.hints = {cell: journal[name]["runs"] for cell, name in names.items()}
+        name = f"hints at T = {t:g}, {rates}, {link.rtt_ms:g} ms, {plan.costs}"
+        tasks[t, link] = name, partial(hints.simulate, study.recordings[t], study.views[t], plan.costs.timing(link))
+    records = await journal.complete(list(tasks.values()))
+    study.hints = {cell: each["runs"] for cell, each in zip(tasks, records, strict=True)}

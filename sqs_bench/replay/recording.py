@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, cast
 
-from cloud_verifier.backends import Backend, BackendOptions
+from cloud_verifier.backends import BackendOptions
 from cloud_verifier.backends.choice import load
 from cloud_verifier.serving.limits import Limits
 from cloud_verifier.serving.server import Verifier
 from edge_runtime import AsyncClient
+from edge_runtime.options import Options
 from sqs_bench.precision import with_int8_on_cpu
 from sqs_bench.prompts import BenchPrompt, any_schema, full_sampling
 from sqs_bench.replay.trace import (
@@ -23,26 +23,12 @@ from sqs_bench.replay.trace import (
     Trace,
     read_trace,
 )
+from sqs_bench.verifier import fetch_target
 from sqs_core.errors import InputError
 from sqs_core.plumbing.terminal import note
 from sqs_core.plumbing.web.listening import listening
-from sqs_core.wire.messages import Open
 
 _START_AGAIN = "name another file with -o, or pass --fresh"
-
-
-class _Tap:
-    """Stands in for a backend, to see each prompt's tokens and grammar as the client sent them."""
-
-    def __init__(self, backend: Backend) -> None:
-        self._backend = backend
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._backend, name)
-
-    def check(self, opening: Open) -> None:
-        self._backend.check(opening)
-        self.opening = opening
 
 
 async def record(
@@ -54,13 +40,13 @@ async def record(
     backend = load(with_int8_on_cpu(target))
     if earlier and earlier.info.target != backend.info.target:
         raise InputError(f"{path} is a recording of another target ({earlier.info.model}): {_START_AGAIN}")
-    tap = _Tap(backend)
     async with AsyncExitStack() as stack:
         verifier = Verifier(Limits(kept_caches=0))
         url = await stack.enter_async_context(listening(verifier.app, "127.0.0.1", 0))
-        await verifier.load(lambda: cast(Backend, tap))
+        await verifier.load(lambda: backend)
         stack.push_async_callback(verifier.stop)
         client = await stack.enter_async_context(AsyncClient("", url))
+        served = await fetch_target(url)
         for number, prompt in enumerate(prompts, 1):
             if await client.room(prompt.text, scheme="cloud", **prompt.options) < 1:
                 raise InputError(f"prompt {number} is too long for the context of {backend.info.model}")
@@ -71,8 +57,9 @@ async def record(
             tops = [entry.top for entry in result.logprobs or ()]
             ids = [[each.token_id for each in top] for top in tops]
             logprobs = [[round(each.logprob, 4) for each in top] for top in tops]
-            sent = tap.opening
-            return RecordedAnswer(prompt, seed, list(sent.tokens), result.token_ids, ids, logprobs, sent.grammar)
+            tokens = served.encode(prompt.text, checked := Options.given(options))
+            grammar = served.format.grammar(tokens, checked)
+            return RecordedAnswer(prompt, seed, tokens, result.token_ids, ids, logprobs, grammar)
 
         schema = WARM_UP_SCHEMA if any_schema(prompts) else None
         warm_up = await answer(replace(WARM_UP, json_schema=schema), WARM_UP_SEED, WARM_UP_TOKENS)
