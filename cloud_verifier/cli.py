@@ -11,8 +11,7 @@ from cloud_verifier.backends import BackendOptions
 from cloud_verifier.backends.choice import BACKENDS, load
 from cloud_verifier.serving.limits import Limits
 from sqs_core.errors import InputError
-from sqs_core.plumbing.terminal import Command
-from sqs_core.plumbing.terminal.flags import F
+from sqs_core.plumbing.terminal import Command, F
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _COUNT = {"type": click.IntRange(min=1), "metavar": "N"}

@@ -12,12 +12,11 @@ from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from edge_runtime import defaults
-from edge_runtime.backlog import Backlog
 from edge_runtime.blocking import BlockingCall
 from edge_runtime.draft import EdgeDraft
 from edge_runtime.draft.worker import DraftSettings
 from edge_runtime.drafting.timing import Timing
-from edge_runtime.driver import Driver
+from edge_runtime.driver import Backlog, Driver
 from edge_runtime.keywords import JsonMapping, Keywords
 from edge_runtime.options import Options
 from edge_runtime.results import Piece, Result, Stats

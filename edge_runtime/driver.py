@@ -8,11 +8,10 @@ from time import perf_counter
 from typing import Any
 
 from edge_runtime import schemes
-from edge_runtime.backlog import Backlog
 from edge_runtime.draft import EdgeDraft
 from edge_runtime.draft.worker import DraftWorker
 from edge_runtime.options import Options
-from edge_runtime.results import Stats
+from edge_runtime.results import Piece, Stats
 from edge_runtime.scope import scope_id
 from edge_runtime.session import Session
 from edge_runtime.target import Target, TargetCache
@@ -27,6 +26,28 @@ _log = logging.getLogger(__name__)
 
 _NOTICE_S = 10.0  # Without a token.
 _STALE_INFO = (Code.WRONG_TARGET, Code.INVALID_REQUEST, Code.TOO_LARGE)  # Refusals that a new /v1/info may mend.
+PAUSE_AT = 256  # Pieces.
+_RESUME_AT = 64  # The reader has these to go on with while the request starts again.
+
+
+class Backlog:
+    """The pieces that a request has made and its reader has yet to take. A reader that falls behind pauses it."""
+
+    def __init__(self) -> None:
+        self.has_room = asyncio.Event()
+        self.has_room.set()
+        self._pieces = asyncio.Queue[Piece | None]()
+
+    def put(self, piece: Piece | None) -> None:
+        """None ends the stream. It never refuses a piece: the maker checks `has_room` between passes."""
+        self._pieces.put_nowait(piece)
+        if self._pieces.qsize() >= PAUSE_AT:
+            self.has_room.clear()
+
+    async def get(self) -> Piece | None:
+        if self._pieces.qsize() <= _RESUME_AT:
+            self.has_room.set()
+        return await self._pieces.get()
 
 
 @dataclass

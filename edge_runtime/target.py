@@ -15,8 +15,7 @@ from tokenizers import Tokenizer
 from edge_runtime.options import Options
 from edge_runtime.text.answer import AnswerFormat
 from edge_runtime.text.prompt import Prompt, PromptEncoder
-from edge_runtime.transport.http import Http, TransientError
-from edge_runtime.transport.retry import Retry
+from edge_runtime.transport.http import Http, Retry, TransientError
 from sqs_core.errors import LinkError
 from sqs_core.grammar import Grammars
 from sqs_core.model.store import cache_folder

@@ -9,7 +9,6 @@ import numpy as np
 from export import traced
 from export.config import Config
 from export.reference import softmax
-from export.samples import CALIBRATION, CHECK
 from export.staging import rename_by_hash, staged
 from export.tuned import Progress, TunedExport, check_family
 from sqs_core.checkpoint import Checkpoint
@@ -25,6 +24,25 @@ _SAMPLE_TOKENS = 192
 _REFERENCE_ROWS = 16
 _REFERENCE_IDS = 32
 _UNSTATED_CONTEXT = 2048
+# Two model-written passages, kept apart so that the distance is an honest one. This one shows the rounding
+# which directions each layer's inputs take.
+_CALIBRATION = (
+    'Rain had fallen all night, so Maria took the 7:45 train instead of cycling. "Are you coming tomorrow?" she asked.'
+    "\n\n1. Prices rose by 3% in March, officials said.\n2. Water boils at a lower temperature on a mountain because "
+    "the air pressure is lower.\n\ndef area(r):\n    return 3.14 * r ** 2\n\nI think we should try again, although "
+    "nobody knows whether it will work. The old bridge was built by a company of soldiers during the war, and it has "
+    "carried traffic ever since. Engineers who examined it found that the stone had worn less than they expected. "
+    "Many of the families in the valley still keep sheep, and in the summer they move them up to the high pastures. "
+    "If you want to learn a language, the best thing you can do is speak it every day, even when you make mistakes."
+)
+
+# This one measures the finished bundle against fp32.
+_CHECK = (
+    "The village library opens at nine on weekdays and closes a little after five. Most people come in to borrow a "
+    "book or to read the paper, but some just want a warm place to sit. Last year the council found enough money to "
+    "repair the roof, and the work was finished before the first snow. There are now plans for a second reading room, "
+    "which would give children somewhere quiet to do their homework after school."
+)
 
 
 def build(model: str, destination: Path, precision: str | None, exporter: str, progress: Progress) -> Bundle:
@@ -67,7 +85,7 @@ class _Export:
         model = tuned.model
         self._read_tokenizer(model.context, model.vocabulary_size)
         with staged(self._destination) as stage:
-            logits = tuned.write(stage, precision, self._encode(CALIBRATION), self._encode(CHECK), self._progress)
+            logits = tuned.write(stage, precision, self._encode(_CALIBRATION), self._encode(_CHECK), self._progress)
             manifest = self._manifest(stage, "tuned", precision, (model.layers, model.kv_heads, model.head_size))
             self._finish(stage, manifest, softmax(logits[:, : self._vocabulary.size]))
         return Bundle(self._destination)
@@ -99,7 +117,7 @@ class _Export:
         (stage / "tokenizer.json").write_text(self._tokenizer.to_str(), encoding="utf-8")
         files = {path.stem: rename_by_hash(path) for path in sorted(stage.iterdir())}
         origin = self._checkpoint.name, self._checkpoint.revision(), str(self._fields.get("model_type"))
-        reference = Reference(self._encode(CHECK), [], [])
+        reference = Reference(self._encode(_CHECK), [], [])
         manifest = Manifest(*origin, precision, self._context, *cache, self._vocabulary, files, reference)
         return replace(manifest, layout=layout, sampling=self._checkpoint.sampling(), commits=self._checkpoint.commits)
 

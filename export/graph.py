@@ -10,9 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
+from export.outliers import rotate_values, smooth
 from export.precision import Linears
-from export.rotation import rotate_values
-from export.smoothing import smooth
 from export.transformer import Block, Linear, Norm, Rotary, Transformer
 from export.writer import Writer, element_type, integers
 from sqs_core.checkpoint.weights import Array

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from export.rotation import hadamard, rotate
+from export.outliers import hadamard, rotate
 from export.rounding import round_weights
 from export.transformer import Linear
 from export.writer import Writer, integers

@@ -13,9 +13,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from sqs_core.checkpoint.files import sha256
 from sqs_core.errors import ModelError
 from sqs_core.model.bundle import MANIFEST, File, is_bundle, read_manifest
-from sqs_core.plumbing.hashing import sha256
 
 _HASHED_NAME = re.compile(r"(graph|weights|tokenizer)-[0-9a-f]{12}\.(onnx|bin|json)")
 

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from edge_runtime import defaults
-from sqs_bench import pairs
+from sqs_bench.commands.common import REFERENCE_PAIR, SMALL_PAIR
 from sqs_bench.links import PRESETS
 from sqs_core.plumbing.terminal import Command, note
 
@@ -32,7 +32,7 @@ def main(prompt: str | None, small: bool, link: str, max_tokens: int) -> None:
 
     from sqs_core.model.store import obtain
 
-    draft, target = (str(obtain(model, "int8").folder) for model in (pairs.SMALL if small else pairs.REFERENCE))
+    draft, target = (str(obtain(model, "int8").folder) for model in (SMALL_PAIR if small else REFERENCE_PAIR))
     asyncio.run(_show(draft, target, prompt or _PROMPTS[small], link, max_tokens))
 
 

@@ -11,8 +11,7 @@ from typing import Any
 from edge_runtime.options import Options
 from sqs_core.errors import InputError
 from sqs_core.method.sampling import Sampling
-from sqs_core.plumbing.terminal import note
-from sqs_core.plumbing.terminal.files import decode_text
+from sqs_core.plumbing.terminal import decode_text, note
 
 _JSON_SUFFIXES = (".jsonl", ".json", ".ndjson")
 _TABLE_SUFFIXES = (".csv", ".tsv")

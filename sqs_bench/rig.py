@@ -132,25 +132,18 @@ class Rig:
         return await stated_costs(self._url, self.target.info)
 
     @asynccontextmanager
-    async def verifier(self, pass_time: PassTime | None = None, keys: Sequence[str] = ()) -> AsyncIterator[str]:
+    async def verifier(self, pass_time: PassTime | None = None) -> AsyncIterator[str]:
         """Yield the URL of the live verifier, or else of a new one that replays the trace at `pass_time`."""
         if self._url:
             yield self._url
         else:
             assert self._pair.trace and pass_time
-            async with running_replay(self._pair.trace, pass_time, keys, self._cloud_cores) as url:
+            async with running_replay(self._pair.trace, pass_time, self._cloud_cores) as url:
                 yield url
 
     @asynccontextmanager
     async def edge(
-        self,
-        url: str,
-        link: str,
-        scheme: str,
-        *,
-        drafts: bool = True,
-        key: str | None = None,
-        profile: Profile | None = None,
+        self, url: str, link: str, scheme: str, *, drafts: bool = True, profile: Profile | None = None
     ) -> AsyncIterator[LinkedEdge]:
         """Yield an edge that is connected and has its draft loaded, but has seen none of the benchmark's prompts."""
         async with AsyncExitStack() as stack:
@@ -161,7 +154,7 @@ class Rig:
                 await emulator.start()
                 stack.push_async_callback(emulator.close)
                 url = emulator.url + address.raw_path
-            client = AsyncClient(self._draft if drafts else "", url, api_key=key, threads=self._threads)
+            client = AsyncClient(self._draft if drafts else "", url, threads=self._threads)
             await stack.enter_async_context(client)
             await client.room([0], scheme="cloud")  # The tokenizer would take minutes over the slowest links.
             if emulator:

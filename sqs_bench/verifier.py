@@ -29,10 +29,8 @@ def running_verifier(target: str, flags: Sequence[str], cores: Collection[int]) 
     return _running(["sqs_bench.precision", target, *own, *flags], cores)
 
 
-def running_replay(
-    trace: Path, pass_time: PassTime, keys: Sequence[str], cores: Collection[int]
-) -> AbstractAsyncContextManager[str]:
-    flags = [f"--pass-ms={pass_time.pass_ms}", f"--row-ms={pass_time.row_ms}", *(f"--api-key={key}" for key in keys)]
+def running_replay(trace: Path, pass_time: PassTime, cores: Collection[int]) -> AbstractAsyncContextManager[str]:
+    flags = [f"--pass-ms={pass_time.pass_ms}", f"--row-ms={pass_time.row_ms}"]
     return _running(["sqs_bench", "replay", str(trace.resolve()), "--port=0", "--log-json", *flags], cores)
 
 

@@ -24,13 +24,12 @@ from cloud_verifier.engine.hints.source import HintSource
 from cloud_verifier.engine.hints.sources import VERIFIER_SOURCES
 from cloud_verifier.serving.admission import Admission
 from cloud_verifier.serving.calibration import calibrate
-from cloud_verifier.serving.connection import EdgeSocket, serve_socket
+from cloud_verifier.serving.connection import EdgeSocket, Throttle, serve_socket
 from cloud_verifier.serving.conversation import Conversation, Shared
 from cloud_verifier.serving.limits import Limits
 from cloud_verifier.serving.mask_pool import MaskPool
 from cloud_verifier.serving.metrics import Metrics
 from cloud_verifier.serving.scheduler import Scheduler
-from cloud_verifier.serving.throttle import Throttle
 from sqs_core.errors import InputError, ModelError
 from sqs_core.method.lattice import MAX_RESOLUTION, MAX_SUPPORT
 from sqs_core.plumbing.web.access import RefusedError, refuse_foreign, refuse_forwarded

@@ -11,8 +11,7 @@ import click
 from edge_runtime.cli.flags import answer_flags, show_drafts_flag, take_client_settings
 from edge_runtime.cli.screen import Screen, summary
 from sqs_core.errors import InputError, LinkError
-from sqs_core.plumbing.terminal import note
-from sqs_core.plumbing.terminal.files import decode_text
+from sqs_core.plumbing.terminal import decode_text, note
 from sqs_core.wire.errors import ProtocolError
 
 if TYPE_CHECKING:

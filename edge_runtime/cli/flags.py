@@ -10,8 +10,7 @@ import click
 from edge_runtime import defaults
 from edge_runtime.keywords import KEYWORDS, Keywords
 from edge_runtime.schemes import AUTO, SCHEMES, Scheme
-from sqs_core.plumbing.terminal import note
-from sqs_core.plumbing.terminal.flags import F, together
+from sqs_core.plumbing.terminal import F, note, together
 
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _TYPED = click.core.ParameterSource.COMMANDLINE

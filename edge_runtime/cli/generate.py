@@ -14,8 +14,7 @@ from edge_runtime import defaults
 from edge_runtime.cli.flags import answer_flags, option_flag, show_drafts_flag, take_client_settings
 from edge_runtime.cli.screen import Screen, summary
 from sqs_core.errors import InputError, SqsError
-from sqs_core.plumbing.terminal import note
-from sqs_core.plumbing.terminal.files import decode_text
+from sqs_core.plumbing.terminal import decode_text, note
 
 if TYPE_CHECKING:
     from edge_runtime.client import Client

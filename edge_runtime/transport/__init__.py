@@ -5,8 +5,7 @@ from time import perf_counter
 
 from edge_runtime.drafting.timing import Timing
 from edge_runtime.session import Session
-from edge_runtime.transport.http import Http, TransientError
-from edge_runtime.transport.retry import Retry
+from edge_runtime.transport.http import Http, Retry, TransientError
 from edge_runtime.transport.socket import Socket
 from sqs_core.wire.errors import ProtocolError
 

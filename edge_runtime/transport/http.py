@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import random
 import ssl
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,12 +17,15 @@ from yarl import URL
 from sqs_core.errors import InputError, LinkError
 from sqs_core.plumbing.web.access import is_loopback
 from sqs_core.plumbing.web.keys import clean_key
+from sqs_core.wire.errors import ProtocolError
 from sqs_core.wire.info import Info
 from sqs_core.wire.messages import MAX_FRAME, REASON_HEADER, SUBPROTOCOL, VERSION, version_mismatch
 
 _URL_SCHEMES = {"http": "http", "https": "https", "ws": "http", "wss": "https"}
 _TRANSIENT_STATUSES = (429, 502, 503, 504)
 _MAX_BODY = 64 << 20
+_FIRST_DELAY_S = 0.05
+_LONGEST_DELAY_S = 3.0
 
 
 class TransientError(LinkError):
@@ -159,3 +164,30 @@ class Http:
             return TransientError(message, min(float(advice), 60) if advice.isdecimal() else 0)
         mend = "pass a valid key with --api-key or SQS_API_KEY" if status == 401 else "check the URL"
         return LinkError(f"{message}; {mend}")
+
+
+class Retry:
+    """How long to wait before trying the verifier again, and when to give up."""
+
+    def __init__(self, patience_s: float) -> None:
+        self._patience_s = patience_s
+        self.reset()
+
+    def reset(self) -> None:
+        """A token has come."""
+        self._deadline: float | None = None
+        self._delay = _FIRST_DELAY_S
+
+    def connected(self) -> None:
+        """Reset the delay. Only a token moves the deadline."""
+        self._delay = _FIRST_DELAY_S
+
+    async def wait(self, error: TransientError | ProtocolError) -> None:
+        """Back off after `error`, or raise once failures have gone on for too long."""
+        now = time.monotonic()
+        self._deadline = self._deadline or now + self._patience_s
+        if now >= self._deadline:
+            raise TransientError(f"gave up after {self._patience_s:g} s: {error}") from None
+        # Jitter keeps the edges of a restarted verifier from all returning at once.
+        await asyncio.sleep(min(max(self._delay, error.retry_after) * random.uniform(1, 1.5), self._deadline - now))
+        self._delay = min(2 * self._delay, _LONGEST_DELAY_S)

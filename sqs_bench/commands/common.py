@@ -11,12 +11,10 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from edge_runtime import defaults
-from sqs_bench import pairs
 from sqs_bench.links import DIRECT, PRESETS
 from sqs_bench.replay.pass_time import ROWS_IN_A_PASS, USUAL_PASS_MS, PassTime
 from sqs_core.errors import InputError, check_range
-from sqs_core.plumbing.terminal import note
-from sqs_core.plumbing.terminal.flags import together
+from sqs_core.plumbing.terminal import note, together
 
 if TYPE_CHECKING:
     from sqs_bench.journal import Journal
@@ -24,6 +22,9 @@ if TYPE_CHECKING:
     from sqs_bench.report import BenchmarkReport
     from sqs_bench.rig import Pair
 
+REFERENCE_PAIR = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+SMALL_PAIR = "distilbert/distilgpt2", "gpt2"
+PAPER_PAIR = "EleutherAI/gpt-neo-125m", "EleutherAI/gpt-neo-1.3B"
 COUNT = click.IntRange(min=1)
 FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 LINKS = click.Choice([*PRESETS, DIRECT])
@@ -69,8 +70,8 @@ pass_time_flags = together(
 )
 
 pair_flags = together(
-    click.option("--draft", metavar="MODEL", help=f"A bundle or a model. [default: {pairs.REFERENCE[0]}]"),
-    click.option("--target", metavar="MODEL", help=f"Served here, in int8 on a CPU. [default: {pairs.REFERENCE[1]}]"),
+    click.option("--draft", metavar="MODEL", help=f"A bundle or a model. [default: {REFERENCE_PAIR[0]}]"),
+    click.option("--target", metavar="MODEL", help=f"Served here, in int8 on a CPU. [default: {REFERENCE_PAIR[1]}]"),
     prompts_flag,
     click.option("--kinds", type=Several(str), help="Use only prompts of these kinds."),
     click.option("--max-tokens", type=click.IntRange(min=2), metavar="N", help="For each answer."),
@@ -92,7 +93,7 @@ trace_flags = together(
 )
 
 
-def chosen_pair(flags: Mapping[str, Any], default: tuple[str, str] = pairs.REFERENCE) -> "Pair":
+def chosen_pair(flags: Mapping[str, Any], default: tuple[str, str] = REFERENCE_PAIR) -> "Pair":
     from sqs_bench.rig import Pair
 
     if flags.get("cloud"):

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from edge_runtime import defaults
-from sqs_bench import pairs
 from sqs_bench.commands import common
 from sqs_bench.commands.common import COUNT, LINKS, Several
 from sqs_bench.links import DIRECT, PRESETS, Profile
@@ -125,7 +124,7 @@ def _plan(flags: Mapping[str, Any]) -> "StudyPlan":
     models = {name: flags[name] for name in ("draft", "target", "cloud")}
     prompts = read_prompts(flags["prompts"], flags["kinds"] or (), flags["count"], chosen["prompt_count"])
     plan = StudyPlan(
-        pair=common.chosen_pair(models, pairs.PAPER if as_paper else pairs.REFERENCE),
+        pair=common.chosen_pair(models, common.PAPER_PAIR if as_paper else common.REFERENCE_PAIR),
         prompts=list(common.without_schemas(dict(enumerate(prompts)), "the paper's experiments use none").values()),
         sparsifier=flags["sparsifier"],
         links=_links(flags),

@@ -7,7 +7,6 @@ from typing import Any
 
 import click
 
-from sqs_bench import pairs
 from sqs_bench.commands import common
 from sqs_bench.commands.common import COUNT, Several
 from sqs_core.errors import InputError
@@ -16,7 +15,7 @@ _PATH = click.Path(exists=True, path_type=Path)
 
 
 @click.command()
-@click.argument("model", default=pairs.REFERENCE[0])
+@click.argument("model", default=common.REFERENCE_PAIR[0])
 @click.option("--threads", type=COUNT, default=1, show_default=True, metavar="N")
 @click.option("--contexts", type=Several(COUNT), default="128,900", show_default=True, help="Tokens before the pass.")
 @click.option("--repeats", type=COUNT, metavar="N", help="How often to time everything. [default: 5]")

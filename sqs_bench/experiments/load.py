@@ -2,11 +2,9 @@
 
 import asyncio
 import os
-import secrets
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import AsyncExitStack
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -52,36 +50,18 @@ class Load:
                 await journal.complete([(name, partial(self._measure, rig, *step)) for name, step in plan.items()])
         return self._report([journal[name] for name in plan], journal["facts"])
 
-    @property
-    def _own_keys(self) -> bool:
-        """Otherwise one client stands for all, so that one copy of the draft does, and cache scopes keep them apart."""
-        return self.pass_time is not None and not self.pair.draft
-
     async def _measure(self, rig: Rig, turn: int, clients: int, seeded: bool, scheme: str) -> Record:
-        keys = [secrets.token_hex(8) for _ in range(clients)] if self._own_keys else []
-        async with rig.verifier(self.pass_time, keys) as url, AsyncExitStack() as stack:
-            edges = [
-                await stack.enter_async_context(rig.edge(url, DIRECT, scheme, drafts=scheme != "cloud", key=key))
-                for key in keys or [""]
-            ]
-            memory = partial(_resident_bytes, url, keys[0] if keys else os.environ.get("SQS_API_KEY"))
-            return await self._burst(edges if keys else edges * clients, memory, turn, seeded, scheme)
+        """One client stands for all, so that one copy of the draft does, and cache scopes keep them apart."""
+        async with rig.verifier(self.pass_time) as url, rig.edge(url, DIRECT, scheme, drafts=scheme != "cloud") as edge:
+            return await self._burst(edge, url, turn, clients, seeded, scheme)
 
-    async def _burst(
-        self,
-        edges: Sequence[LinkedEdge],
-        read_memory: Callable[[], Awaitable[float]],
-        turn: int,
-        seeded: bool,
-        scheme: str,
-    ) -> Record:
+    async def _burst(self, client: LinkedEdge, url: str, turn: int, clients: int, seeded: bool, scheme: str) -> Record:
         """Each edge has its own socket and KV cache, and sends its requests one after another."""
         runs: list[Record] = []
         errors = Counter[str]()
         memory: list[float] = []
         arrivals: list[float] = []
         spans: list[tuple[float, float]] = []  # For each edge, from its first token to its last.
-        clients = len(edges)
         total = clients * self.requests
         prompts = list(self.prompts.items())
         options = {**self.options, "scheme": scheme, "repeatable": seeded}
@@ -93,7 +73,7 @@ class Load:
                 seed, prompt = prompts[(turn * total + number + count) % len(prompts)]
                 try:
                     runs.append(
-                        await edges[number].run(
+                        await client.run(
                             prompt,
                             lambda piece: None if piece.result else own.append(time.perf_counter()),
                             subscope=f" {number} {count // len(prompts)}",
@@ -104,7 +84,7 @@ class Load:
                 except SqsError as error:
                     errors[str(error)] += 1
                 if (len(runs) + errors.total()) % max(1, total // _MEMORY_SAMPLES) == 0:
-                    memory.append(await read_memory())
+                    memory.append(await _resident_bytes(url))
             arrivals.extend(own)
             spans.extend([(own[0], own[-1])] if own else [])
 
@@ -137,7 +117,7 @@ class Load:
         ]
         method = (
             f"Every edge has {'the real' if self.pair.draft else 'no'} draft and its own "
-            f"{'key' if self._own_keys else 'cache scope'}, and all share the edge's cores. {self.requests} requests "
+            f"cache scope, and all share the edge's cores. {self.requests} requests "
             f"an edge, of up to {self.options['max_tokens']} tokens, in each of {self.repeats} runs. Steady figures "
             "cover the time in which every edge is receiving tokens. Overall figures include the prefill before it and "
             "the tail after."
@@ -219,9 +199,9 @@ def _memory_row(burst: Mapping[str, Any]) -> dict[str, str]:
     return {"clients": str(burst["clients"]), "scheme": burst["scheme"], "resident": samples}
 
 
-async def _resident_bytes(url: str, key: str | None) -> float:
+async def _resident_bytes(url: str) -> float:
     """0 where the verifier does not say."""
-    headers = {"Authorization": f"Bearer {key.strip()}"} if key else {}
+    headers = {"Authorization": f"Bearer {key.strip()}"} if (key := os.environ.get("SQS_API_KEY")) else {}
     try:
         async with aiohttp.request("GET", f"{url}/metrics", headers=headers, raise_for_status=True) as response:
             families = {family.name: family for family in text_string_to_metric_families(await response.text())}

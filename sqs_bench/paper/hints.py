@@ -25,7 +25,6 @@ class _RecordedDraft(SimulatedDraft):
     """Off the recorded text it has a row of another prompt, which is as confident as a real one and of no use."""
 
     def __init__(self, recording: Recording, view: DraftView, index: int) -> None:
-        super().__init__()
         self._view = view
         self._index = index
         self._first = len(recording.prompts[index])

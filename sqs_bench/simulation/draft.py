@@ -14,15 +14,13 @@ from sqs_core.model.shortlist import Shortlist
 class SimulatedDraft(ABC):
     """Its cache holds the tokens themselves, so a wrong mask or rollback gives the logits of a wrong text."""
 
-    def __init__(self, context: int = 2**16, masks: bool = True) -> None:
-        self.context = context
-        self.masks = masks
-        self.rows = 0  # Run so far.
-        self._cache: list[int] = []
+    context = 2**16
+    masks = True
+    rows = 0  # Run so far.
 
     def new_model(self, vocabulary: int, for_hints: bool) -> "SimulatedDraft":
         """It serves one tree at a time."""
-        self._cache = []
+        self._cache: list[int] = []
         return self
 
     def run(self, tokens: Sequence[int], scored: int, repeatable: bool, visible: Visible) -> Floats | Shortlist:

@@ -2,7 +2,7 @@
 
 import heapq
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import count
@@ -29,20 +29,12 @@ from sqs_core.drafting.pool import TreePool
 from sqs_core.grammar import Grammars
 from sqs_core.wire import messages as m
 
-Tamper = Callable[[m.Uplink], Iterable[tuple[float, m.Uplink]]]  # What arrives for a message, and how much later.
-
 
 @dataclass
 class Outcome:
     stats: Stats
     tokens: list[int] = field(default_factory=list)
     times: list[float] = field(default_factory=list)
-    steps: int = 0  # Of the draft.
-    longest_queue: float = 0.0  # Seconds that a frame waited for the uplink.
-
-    @property
-    def tokens_per_s(self) -> float:
-        return sum(time > self.times[0] for time in self.times) / (self.times[-1] - self.times[0])
 
 
 class Simulation:
@@ -55,14 +47,12 @@ class Simulation:
         draft: SimulatedDraft | None,
         backend: Backend,
         timing: Timing,
-        tamper: Tamper = lambda message: [(0, message)],
         foreign: Callable[[], ForeignText] | None = None,
     ) -> None:
         info = backend.info
         self._draft = draft
         self._backend = backend
         self._timing = timing
-        self._tamper = tamper
         self._now = self._uplink_free = 0.0
         self._events: list[tuple[float, int, Callable[[], None]]] = []
         self._order = count()
@@ -113,7 +103,6 @@ class Simulation:
         if speculator.step(self._now):
             rows = self._draft.rows - before
             self._edge_busy = True
-            self._outcome.steps += bool(rows)
             self._after(rows and self._timing.step * (1 + DRAFT_ROW * (rows - 1)), self._step_ends)
         elif (wake_at := speculator.wake_at) and all(event[0] > wake_at + 1e-8 for event in self._events):
             self._after(wake_at - self._now + 1e-9, lambda: None)
@@ -125,14 +114,8 @@ class Simulation:
         if not hasattr(self, "_request"):
             self._admit(frame)
             return
-        codec = self._request.codec
-        self._outcome.longest_queue = max(self._outcome.longest_queue, self._uplink_free - self._now)
         self._uplink_free = max(self._uplink_free, self._now) + (len(frame) + FRAME_OVERHEAD) * self._timing.byte
-        message = codec.decode(frame)
-        assert isinstance(message, m.Uplink)
-        for delay, arriving in self._tamper(message):
-            seconds = self._uplink_free - self._now + self._timing.round_trip / 2 + delay
-            self._after(seconds, partial(self._arrives, codec.encode(arriving)))
+        self._after(self._uplink_free - self._now + self._timing.round_trip / 2, partial(self._arrives, frame))
 
     def _admit(self, frame: bytes) -> None:
         self._request = self._engine.admit(read_open(frame, self._backend.info))

@@ -9,8 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sqs_core.errors import InputError, ModelError
-from sqs_core.plumbing.hashing import sha256
-from sqs_core.plumbing.terminal.files import decode_text
+from sqs_core.plumbing.terminal import decode_text
 
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -103,3 +102,11 @@ def stamp_files(paths: list[Path]) -> str:
         for path in paths
     ]
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
+
+
+def sha256(path: Path) -> str:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+    return digest.hexdigest()

@@ -1,17 +1,22 @@
 """The three forms in which a model comes. Each gives a config, weights and text as transformers has them."""
 
+import json
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Protocol
 
 from sqs_core.checkpoint import config, files
+from sqs_core.checkpoint.files import TOOL_TEMPLATE, read_json, read_text, reading
 from sqs_core.checkpoint.lora import Adapter
 from sqs_core.checkpoint.source import Location, find
-from sqs_core.checkpoint.template import read_response_template, read_templates
 from sqs_core.checkpoint.tokenizer import TextSetup, convert_tokenizer, read_tokenizer
 from sqs_core.checkpoint.tokenizer_config import STANDARD_NAMES, TokenizerConfig
 from sqs_core.checkpoint.weights import Weights, read_folder
 from sqs_core.errors import ModelError
+
+_FILES = {"default": "chat_template.jinja", "tool_use": TOOL_TEMPLATE}
+# AutoTokenizer reads only the first. The processors of vision-language models wrote the others.
+_HOLDERS = ("tokenizer_config.json", "chat_template.json", "processor_config.json")
 
 
 class Format(Protocol):
@@ -127,3 +132,26 @@ def _read_text(source: Location, fields: dict[str, Any], width: int, trust_remot
                 named[name] = token
     ends = [*config.end_tokens(folder, fields), ids.get(named.get("eos_token", ""), -1)]
     return TextSetup(tokenizer, named, ends, read_templates(folder), read_response_template(folder))
+
+
+def read_templates(folder: Path) -> dict[str, str]:
+    """The chat templates by name. One with no name is "default"."""
+    if templates := {name: read_text(folder / file) for name, file in _FILES.items() if (folder / file).is_file()}:
+        return templates
+    for name in _HOLDERS:
+        given = read_json(folder / name).get("chat_template")
+        with reading("chat_template", folder / name):
+            if isinstance(given, list):
+                given = {entry["name"]: entry["template"] for entry in given}
+            named = given if isinstance(given, dict) else {"default": given}
+            if not all(isinstance(named.get(key), str | None) for key in _FILES):
+                raise TypeError
+        if templates := {key: str(named[key]) for key in _FILES if named.get(key)}:
+            return templates
+    return {}
+
+
+def read_response_template(folder: Path) -> str | None:
+    """As JSON. transformers does not read `response_schema`, its forerunner."""
+    template = read_json(folder / "tokenizer_config.json").get("response_template")
+    return json.dumps(template, ensure_ascii=False) if template else None

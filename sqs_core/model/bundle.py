@@ -8,9 +8,9 @@ from pathlib import Path
 
 from tokenizers import Tokenizer
 
+from sqs_core.checkpoint.files import sha256
 from sqs_core.errors import ModelError
 from sqs_core.method.sampling import Sampling
-from sqs_core.plumbing.hashing import sha256
 from sqs_core.vocabulary import Vocabulary
 
 FORMAT = 1

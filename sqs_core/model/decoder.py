@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnxruntime as ort
 from numpy.typing import NDArray
 
 from sqs_core.errors import InputError
@@ -15,7 +16,6 @@ from sqs_core.model.bundle import Bundle
 from sqs_core.model.cache import Cache, HostCache, capacity_for
 from sqs_core.model.device_cache import Copier, DeviceCache
 from sqs_core.model.session import open_session
-from sqs_core.model.traced import run_traced
 
 Logits = NDArray[np.float32]
 
@@ -116,7 +116,7 @@ class Decoder:
             if self.manifest.layout == "tuned":
                 logits = self._run_tuned(feeds)
             else:
-                logits = run_traced(self.session, feeds[0].cache, feeds[0].tokens, feeds[0].scored)
+                logits = _run_traced(self.session, feeds[0].cache, feeds[0].tokens, feeds[0].scored)
         except Exception as error:  # ONNX Runtime has no type of its own for running out of memory.
             if any(sign in str(error) for sign in ("allocate", "bad_alloc", "out of memory")):
                 raise MemoryError(str(error)) from error
@@ -223,3 +223,22 @@ class Decoder:
 
 def _longs(values: Sequence[Any]) -> NDArray[np.int64]:
     return np.array(values, np.int64)
+
+
+def _run_traced(session: ort.InferenceSession, cache: Cache, tokens: Sequence[int], scored: int) -> NDArray[np.float32]:
+    """A decoder that optimum traced copies its whole past on every pass, which is why tuned graphs exist."""
+    assert isinstance(cache, HostCache)
+    start = cache.length
+    total = cache.length + len(tokens)
+    planes = [f"{index // 2}.{('key', 'value')[index % 2]}" for index in range(len(cache.buffer))]
+    inputs = {
+        "input_ids": np.array([tokens], np.int64),
+        "attention_mask": np.ones((1, total), np.int64),
+        "position_ids": np.arange(start, total, dtype=np.int64)[None],
+        **{f"past_key_values.{name}": plane[None, :, :start] for name, plane in zip(planes, cache.buffer, strict=True)},
+    }
+    feeds = {each.name: np.ascontiguousarray(inputs[each.name]) for each in session.get_inputs()}
+    logits, *present = session.run(["logits", *(f"present.{name}" for name in planes)], feeds)
+    for plane, whole in zip(cache.buffer, present, strict=True):
+        plane[:, start:total] = whole[0, :, -len(tokens) :]
+    return np.asarray(logits[0, len(tokens) - scored :], np.float32)

@@ -10,13 +10,12 @@ from pathlib import Path
 
 from sqs_core import errors
 from sqs_core.checkpoint import hub
-from sqs_core.checkpoint.files import read_json
+from sqs_core.checkpoint.files import read_json, sha256
 from sqs_core.checkpoint.source import find_local, stamp
 from sqs_core.errors import ModelError
 from sqs_core.model.bundle import FORMAT, MANIFEST, Bundle, is_bundle
 from sqs_core.model.copies import Copies, hold, receipt_path
 from sqs_core.model.providers import precision_for
-from sqs_core.plumbing.hashing import sha256
 
 _log = logging.getLogger(__name__)
 

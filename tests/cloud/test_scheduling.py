@@ -9,7 +9,7 @@ import pytest
 from cloud_verifier.backends import BackendOptions
 from cloud_verifier.backends.onnx import OnnxBackend
 from cloud_verifier.backends.torch import TorchBackend
-from cloud_verifier.serving.throttle import Throttle
+from cloud_verifier.serving.connection import Throttle
 from edge_runtime import AsyncClient, Client, ProtocolError
 from parts import tiny
 from parts.running import PATIENCE, Gated, fetch, metric, serving, until

@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from cloud_verifier.backends.onnx import OnnxBackend
-from edge_runtime import AsyncClient, Client, InputError, LinkError, backlog, driver
+from edge_runtime import AsyncClient, Client, InputError, LinkError, driver
 from edge_runtime.drafting.timing import Timing
 from parts import tiny
 from parts.running import PATIENCE, Gated, emulated, metric, port_of, run, serving, until
@@ -112,8 +112,8 @@ def test_a_scope_keeps_the_verifiers_cache_to_itself(slow):
 
 @pytest.mark.parametrize("scheme", ["auto", "c-sqs"])
 def test_a_reader_that_falls_behind_pauses_the_request_and_loses_nothing(pair, scheme, monkeypatch):
-    monkeypatch.setattr(backlog, "PAUSE_AT", 16)
-    monkeypatch.setattr(backlog, "_RESUME_AT", 4)
+    monkeypatch.setattr(driver, "PAUSE_AT", 16)
+    monkeypatch.setattr(driver, "_RESUME_AT", 4)
     options = {**FIXED, "max_tokens": 100, "scheme": scheme, "temperature": 2, "token_timeout": 1}
     slow = Gated(OnnxBackend(pair.target, threads=1), delay=0.005)
     with serving(slow) as url, Client(pair.draft, url, threads=1, patience=1) as client:
@@ -128,11 +128,11 @@ def test_a_reader_that_falls_behind_pauses_the_request_and_loses_nothing(pair, s
 
 
 def test_a_reader_that_falls_behind_pauses_a_draft_that_writes_alone(pair, monkeypatch):
-    monkeypatch.setattr(backlog, "PAUSE_AT", 16)
-    monkeypatch.setattr(backlog, "_RESUME_AT", 4)
+    monkeypatch.setattr(driver, "PAUSE_AT", 16)
+    monkeypatch.setattr(driver, "_RESUME_AT", 4)
     waiting = []
-    put = backlog.Backlog.put
-    monkeypatch.setattr(backlog.Backlog, "put", lambda self, piece: waiting.append(piece) or put(self, piece))
+    put = driver.Backlog.put
+    monkeypatch.setattr(driver.Backlog, "put", lambda self, piece: waiting.append(piece) or put(self, piece))
     with Client(pair.draft, threads=1) as client:
         stream = client.stream("Hi", scheme="local", **LONG)
         next(stream)

@@ -11,10 +11,10 @@ from aiohttp import web
 
 from parts import tiny
 from parts.running import background, refused, run, succeeded
+from sqs_core.checkpoint.files import sha256
 from sqs_core.errors import ModelError
 from sqs_core.model.bundle import MANIFEST, Bundle, File
 from sqs_core.model.decoder import Decoder
-from sqs_core.plumbing.hashing import sha256
 from sqs_core.plumbing.web.listening import listening
 
 ROLES = ["graph", "weights", "tokenizer"]

@@ -1,6 +1,8 @@
 """Both state machines, joined on a virtual link, with models that are functions of the text."""
 
+import math
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -20,8 +22,8 @@ FAST_DRAFT = Timing(step=0.004, round_trip=0.02, target_pass=0.1, row=0.004)
 
 
 class TableDraft(SimulatedDraft):
-    def __init__(self, table, *limits, **named_limits):
-        super().__init__(*limits, **named_limits)
+    def __init__(self, table, context=2**16, masks=True):
+        self.context, self.masks = context, masks
         self._table = table
         self._for_hints = False
 
@@ -91,6 +93,38 @@ def opening(size, count=8, prompt=(0,), seed=0, options=None, **changes):
     return replace(made, **{"request_id": 1, "seed": seed, "repeatable": False, **changes})
 
 
+class WatchedSimulation(Simulation):
+    """Its outcome also has `tokens_per_s`, the draft's `steps`, and the `longest_queue` on the uplink in seconds.
+
+    `tamper` takes each of the edge's messages, and lists what arrives in its place, each with a delay.
+    """
+
+    def __init__(self, tamper, *arguments, **settings):
+        super().__init__(*arguments, **settings)
+        self._tamper = tamper or (lambda message: [(0, message)])
+        self._outcome.steps = self._outcome.longest_queue = 0
+
+    def run(self):
+        outcome = super().run()
+        first, last = outcome.times[0], outcome.times[-1]
+        outcome.tokens_per_s = sum(time > first for time in outcome.times) / (last - first or math.inf)
+        return outcome
+
+    def _run_edge(self):
+        before = self._draft and self._draft.rows
+        super()._run_edge()
+        self._outcome.steps += before != (self._draft and self._draft.rows)
+
+    def _uplink(self, frame):
+        self._outcome.longest_queue = max(self._outcome.longest_queue, self._uplink_free - self._now)
+        super()._uplink(frame)
+
+    def _arrives(self, frame):
+        codec = self._request.codec
+        for delay, message in self._tamper(codec.decode(frame)):
+            self._after(delay, partial(super()._arrives, codec.encode(message)))
+
+
 def converse(
     draft,
     target,
@@ -109,11 +143,11 @@ def converse(
     options = Options.given({"temperature": 1, **settings})
     backend = backend(target, Vocabulary(size, "", end_tokens=ends))
     draft = draft if isinstance(draft, TableDraft | None) else TableDraft(draft)
-    extra = {"tamper": tamper} if tamper else {}
+    extra = {}
     made = opening(size, count, prompt, seed, options)
     if translation:
         extra["foreign"] = lambda: ForeignText.read(translation, made, None, draft.context)
-    return Simulation(made, options, draft, backend, timing, **extra).run()
+    return WatchedSimulation(tamper, made, options, draft, backend, timing, **extra).run()
 
 
 def scripted(size, script, prompt_length=1):

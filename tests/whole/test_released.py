@@ -10,7 +10,7 @@ import pytest
 
 from edge_runtime import Client
 from parts.running import cloud_process, fetch, process, refused, run, succeeded
-from sqs_bench.pairs import SMALL
+from sqs_bench.commands.common import SMALL_PAIR as SMALL
 from sqs_bench.prompts import full_sampling
 from sqs_bench.replay.trace import read_trace
 

@@ -5,19 +5,19 @@ Its first frame is JSON: the `Facts`, or {"error"}. It then answers passes as th
 
 import asyncio
 import json
+import marshal
 import os
 import sys
 import threading
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterator
 from contextlib import suppress
 from dataclasses import asdict
-from typing import Any, Protocol
+from typing import IO, Any, NamedTuple, Protocol
 
 from cloud_verifier.backends.vllm.facts import Facts
-from cloud_verifier.backends.vllm.frames import Frame, read_frames, write_frame
 from sqs_core.errors import SqsError
 
 IDLE = b""  # In place of a message: run the model on nothing, for the sake of the other ranks.
@@ -25,6 +25,23 @@ IDLE = b""  # In place of a message: run the model on nothing, for the sake of t
 _STOP_S = 10
 _POLL_S = 0.5
 _RANK_WAIT_S = 0.005
+
+
+class Frame(NamedTuple):
+    tag: int  # A reply has the tag of its pass.
+    rank: int
+    body: bytes
+
+
+def write_frame(pipe: IO[bytes], frame: Frame) -> None:
+    marshal.dump(tuple(frame), pipe)
+    pipe.flush()
+
+
+def read_frames(pipe: IO[bytes]) -> Iterator[Frame]:
+    with suppress(EOFError):  # The pipe has ended. A frame that was cut short is dropped.
+        while True:
+            yield Frame(*marshal.load(pipe))
 
 
 class RelayedEngine(Protocol):

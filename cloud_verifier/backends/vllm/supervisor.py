@@ -15,7 +15,7 @@ from contextlib import suppress
 from itertools import count
 
 from cloud_verifier.backends.vllm.facts import Facts
-from cloud_verifier.backends.vllm.frames import Frame, read_frames, write_frame
+from cloud_verifier.backends.vllm.relay import Frame, read_frames, write_frame
 from sqs_core.errors import ModelError
 from sqs_core.wire.errors import Code, ProtocolError
 

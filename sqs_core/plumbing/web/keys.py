@@ -8,7 +8,7 @@ from itertools import takewhile
 from pathlib import Path
 
 from sqs_core.errors import InputError
-from sqs_core.plumbing.terminal.files import decode_text
+from sqs_core.plumbing.terminal import decode_text
 from sqs_core.plumbing.web.access import RefusedError
 
 _log = logging.getLogger(__name__)

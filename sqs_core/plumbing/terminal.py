@@ -1,19 +1,26 @@
-"""How every command meets the terminal: UTF-8, one-line failures, and text that cannot act as a control code."""
+"""How every command meets the terminal: text in and out, one-line failures, and no control code from a stranger."""
 
+import codecs
 import io
 import os
 import re
 import signal
 import sys
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import click
 
-from sqs_core.errors import SqsError
+from sqs_core.errors import InputError, SqsError
 
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+F = TypeVar("F", bound=Callable[..., Any])
+# UTF-32's mark starts with UTF-16's, so it is tried first.
+_MARKS = {
+    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
+    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
+}
 
 
 def printable(text: str) -> str:
@@ -90,3 +97,27 @@ def _refuse_repeats(command: click.Command, context: click.Context, arguments: l
     for flag, count in Counter(given).items():
         if count > 1 and isinstance(flag, click.Option) and not (flag.multiple or flag.is_flag):
             raise click.UsageError(f"{max(flag.opts, key=len)} is given {count} times, and takes one value")
+
+
+def together(*flags: Any) -> Callable[[F], F]:
+    """One decorator for a group of flags that commands share."""
+
+    def apply(command: F) -> F:
+        for flag in reversed(flags):
+            command = flag(command)
+        return command
+
+    return apply
+
+
+def decode_text(data: bytes, name: str) -> str:
+    """Read UTF-8, or UTF-16 or UTF-32 with a byte-order mark. Every kind of line end becomes a newline."""
+    encoding = next((encoding for encoding, marks in _MARKS.items() if data.startswith(marks)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        label = encoding.removesuffix("-sig").upper()
+        raise InputError(f"{name} is not valid {label} (at byte {error.start}): save it as UTF-8") from None
+    if "\0" in text:
+        raise InputError(f"{name} holds NUL bytes, so it is binary or UTF-16 with no mark: save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n")
