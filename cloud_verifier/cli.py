@@ -26,6 +26,11 @@ def _option(*names: str, **settings: Any) -> Callable[[F], F]:
 @click.argument("model")
 @click.argument("engine_options", nargs=-1, metavar="[-- VLLM_OPTIONS]")
 @_option(
+    "--draft",
+    metavar="MODEL",
+    help="A draft to run beside the target: a small model, auto to pick one, or none. [default: none]",
+)
+@_option(
     "--host",
     default="127.0.0.1",
     envvar="SQS_HOST",
@@ -93,6 +98,7 @@ def _option(*names: str, **settings: Any) -> Callable[[F], F]:
 )
 @_option("--log-json", is_flag=True, help="Log JSON lines in place of key=value lines.")
 def main(
+    draft: str | None,
     host: str,
     port: int,
     cache_mb: int | None,
@@ -111,6 +117,7 @@ def main(
     \b
     Examples:
       sqs-cloud HuggingFaceTB/SmolLM2-1.7B-Instruct
+      sqs-cloud HuggingFaceTB/SmolLM2-1.7B-Instruct --draft auto
       sqs-cloud gpt2-xl --host 0.0.0.0 --api-key-file keys.txt
       sqs-cloud meta-llama/Llama-3.3-70B-Instruct --backend vllm -- --tensor-parallel-size 4
     """
@@ -119,6 +126,7 @@ def main(
     from dataclasses import fields
     from functools import partial
 
+    from cloud_verifier.drafts.choice import load_draft
     from cloud_verifier.serving.server import Verifier
     from cloud_verifier.serving.service import serve, tls_context
     from sqs_core.plumbing.web.access import check_exposure
@@ -139,4 +147,5 @@ def main(
     logging.getLogger("sqs_core.checkpoint").setLevel(logging.INFO)  # It names the commit that is served.
     if len(listed) > 1 and click.get_current_context().get_parameter_source("keys") is ParameterSource.ENVIRONMENT:
         logging.getLogger(__name__).warning("SQS_API_KEY has %d words, and each is a key by itself", len(listed))
-    asyncio.run(serve(Verifier(limits, allowed, no_auth), target.model, partial(load, target), host, port, tls))
+    loaders = partial(load, target), partial(load_draft, draft, target)
+    asyncio.run(serve(Verifier(limits, allowed, no_auth), target.model, *loaders, host, port, tls))

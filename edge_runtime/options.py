@@ -89,7 +89,7 @@ class Options(Keywords):
             ignore_eos=self.ignore_eos,
             digest=int(info.digest or "0", 16) if check else 0,
             cloud_hints=self.scheme.cloud_hints,
-            any_source="any_source" in info.features,
+            full_stats="full_stats" in info.features,
             grammar=grammar,
             logprobs=self.logprobs,
         )

@@ -15,6 +15,7 @@ class Stats:
     verified: int = 0  # Those that a pass ran, the cloud's own hints included.
     accepted: int = 0
     accepted_from: dict[str, int] = field(default_factory=dict)  # By `Piece.source`.
+    server_draft_s: float = 0.0  # The time that the verifier's own draft took.
     resampled: int = 0  # Tokens that replaced a rejected one.
     uplink_bits: int = 0  # Proposals or hints alone.
     paper_bits: float = 0.0  # What the paper's formula charges for the same proposals.

@@ -48,7 +48,7 @@ class Session:
         self._pieces: list[Piece] = []
         self._started_at = now
         self._first_count = 0  # Tokens that came in the first message.
-        self._codec = Codec(opening.vocabulary, opening.resolution, opening.logprobs)
+        self._codec = Codec(opening.vocabulary, opening.resolution, opening.logprobs, opening.full_stats)
         self._write: Callable[[bytes], None] | None = None
         self._connection = 0
         self._handshake: list[Event] = []
@@ -130,6 +130,7 @@ class Session:
                 if len(tokens) <= message.taken and not message.finish:
                     last = "corrected"
                 self.stats.verified += message.taken
+                self.stats.server_draft_s += message.draft_us / 1e6
                 self.stats.drafted = max(self.stats.drafted, self.stats.verified)  # The cloud drafts too.
             case _:
                 raise ProtocolError(Code.OUT_OF_ORDER, f"the verifier sent {type(message).__name__} out of turn")

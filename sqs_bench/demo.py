@@ -11,7 +11,13 @@ from sqs_bench.commands.common import REFERENCE_PAIR, SMALL_PAIR
 from sqs_bench.links import PRESETS
 from sqs_core.plumbing.terminal import Command, note
 
-_SCHEMES = {"cloud": "the cloud alone", "c-sqs": "SQS rounds", "auto": "hints from the draft and the cloud"}
+# By name: the scheme, whether the edge has its draft, and what that comes to.
+_WAYS = {
+    "cloud": ("cloud", False, "the cloud alone"),
+    "c-sqs": ("c-sqs", True, "SQS rounds"),
+    "auto, no edge draft": ("auto", False, "hints from the verifier's own draft and from the text"),
+    "auto": ("auto", True, "those, and hints from the edge's draft"),
+}
 _PROMPTS = {
     False: "Explain in a few sentences why the sky is blue.",
     True: "The history of the city goes back to",
@@ -24,7 +30,7 @@ _PROMPTS = {
 @click.option("--link", type=click.Choice(list(PRESETS)), default="broadband", show_default=True, help="To emulate.")
 @click.option("--max-tokens", type=click.IntRange(min=2), default=80, show_default=True, metavar="N")
 def main(prompt: str | None, small: bool, link: str, max_tokens: int) -> None:
-    """Answer one PROMPT three ways on this machine, and show their speed side by side.
+    """Answer one PROMPT four ways on this machine, and show their speed side by side.
 
     The first run downloads SmolLM2's 135M and 1.7B (3.7 GB), and exports them into the cache in int8 (2.1 GB).
     """
@@ -45,14 +51,14 @@ async def _show(draft: str, target: str, prompt: str, link: str, max_tokens: int
     note("Starting a verifier on a free port")
     runs = {}
     options: dict[str, Any] = {"max_tokens": max_tokens, "seed": 1, "temperature": defaults.TEMPERATURE}
-    async with assemble(Pair(draft, target), [link]) as rig, rig.verifier() as url:
+    async with assemble(Pair(draft, target, verifier_flags=("--draft", draft)), [link]) as rig, rig.verifier() as url:
         note(f"{rig.facts['draft']} drafts for {rig.facts['target']}, over {link} ({PRESETS[link].rtt_ms:g} ms)")
         note(f"Prompt: {prompt}")
-        for scheme, title in _SCHEMES.items():
-            click.secho(f"\n{scheme}: {title}", bold=True)
+        for name, (scheme, drafts, title) in _WAYS.items():
+            click.secho(f"\n{name}: {title}", bold=True)
             screen = Screen(sys.stdout.isatty() and not os.environ.get("NO_COLOR"), scheme)
-            async with rig.edge(url, link, scheme, drafts=scheme != "cloud") as edge:
-                runs[scheme] = await edge.run(BenchPrompt(prompt, "", False), screen.show, scheme=scheme, **options)
+            async with rig.edge(url, link, scheme, drafts=drafts) as edge:
+                runs[name] = await edge.run(BenchPrompt(prompt, "", False), screen.show, scheme=scheme, **options)
             screen.end()
     table = [
         {
@@ -61,6 +67,7 @@ async def _show(draft: str, target: str, prompt: str, link: str, max_tokens: int
             "× cloud": f"{run['tokens_per_s'] / runs['cloud']['tokens_per_s']:.2f}",
             "tokens": str(run["tokens"]),
             "passes": str(run["passes"]),
+            "verifier's draft, s": f"{run['server_draft_s']:.2f}",
             "accepted from": by_source(run["accepted_from"]),
         }
         for scheme, run in runs.items()

@@ -14,10 +14,11 @@ from edge_runtime import AsyncClient, Piece, defaults
 from edge_runtime.target import Target
 from edge_runtime.transport.http import parse_url
 from sqs_bench import machine
+from sqs_bench.dilation import Dilation
 from sqs_bench.emulator import Emulator
 from sqs_bench.links import DIRECT, PRESETS, Profile
+from sqs_bench.pass_time import PassTime
 from sqs_bench.prompts import BenchPrompt, full_sampling
-from sqs_bench.replay.pass_time import PassTime
 from sqs_bench.replay.trace import WARM_UP_SCHEMA, read_trace
 from sqs_bench.verifier import fetch_target, running_replay, running_verifier, stated_costs
 from sqs_core.errors import InputError
@@ -36,6 +37,7 @@ class Pair:
     cloud: str | None = None  # A verifier that is already running, in place of `target`.
     verifier_flags: tuple[str, ...] = ()
     trace: Path | None = None  # A recording to replay, in place of `target`.
+    server_draft: str = ""  # For a replay's verifier.
 
 
 class LinkedEdge:
@@ -113,6 +115,11 @@ class Rig:
             draft = obtain(pair.draft)
             self._draft = str(draft.folder)
             self.facts["draft"] = f"{draft.manifest.source} in {draft.manifest.precision}"
+        self.server_draft = ""
+        if pair.server_draft:
+            draft = obtain(pair.server_draft)
+            self.server_draft = str(draft.folder)
+            self.facts["server's draft"] = f"{draft.manifest.source} in {draft.manifest.precision}"
         self._warm_up = {"prompt": [0] * 4, "max_tokens": 4, **full_sampling(defaults.TEMPERATURE)}
         self._warm_up |= {"json_schema": WARM_UP_SCHEMA} if schemas else {"ignore_eos": True}
         if pair.trace:
@@ -131,14 +138,17 @@ class Rig:
     async def stated_costs(self) -> m.Ready:
         return await stated_costs(self._url, self.target.info)
 
+    def dilation(self, step_ms: float) -> Dilation:
+        return Dilation.for_step(obtain(self.server_draft), len(self._cloud_cores), step_ms)
+
     @asynccontextmanager
-    async def verifier(self, pass_time: PassTime | None = None) -> AsyncIterator[str]:
+    async def verifier(self, pass_time: PassTime | None = None, flags: Sequence[str] = ()) -> AsyncIterator[str]:
         """Yield the URL of the live verifier, or else of a new one that replays the trace at `pass_time`."""
         if self._url:
             yield self._url
         else:
             assert self._pair.trace and pass_time
-            async with running_replay(self._pair.trace, pass_time, self._cloud_cores) as url:
+            async with running_replay(self._pair.trace, pass_time, flags, self._cloud_cores) as url:
                 yield url
 
     @asynccontextmanager

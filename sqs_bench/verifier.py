@@ -8,11 +8,14 @@ from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
 from pathlib import Path
 
+import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
+
 from edge_runtime import defaults
 from edge_runtime.target import Target, TargetCache
 from edge_runtime.transport.http import Http
 from sqs_bench.machine import pin
-from sqs_bench.replay.pass_time import PassTime
+from sqs_bench.pass_time import PassTime
 from sqs_core.errors import LinkError, ModelError
 from sqs_core.method.sampling import Sampling
 from sqs_core.plumbing.terminal import note
@@ -29,8 +32,10 @@ def running_verifier(target: str, flags: Sequence[str], cores: Collection[int]) 
     return _running(["sqs_bench.precision", target, *own, *flags], cores)
 
 
-def running_replay(trace: Path, pass_time: PassTime, cores: Collection[int]) -> AbstractAsyncContextManager[str]:
-    flags = [f"--pass-ms={pass_time.pass_ms}", f"--row-ms={pass_time.row_ms}"]
+def running_replay(
+    trace: Path, pass_time: PassTime, flags: Sequence[str], cores: Collection[int]
+) -> AbstractAsyncContextManager[str]:
+    flags = [f"--pass-ms={pass_time.pass_ms}", f"--row-ms={pass_time.row_ms}", f"--threads={len(cores)}", *flags]
     return _running(["sqs_bench", "replay", str(trace.resolve()), "--port=0", "--log-json", *flags], cores)
 
 
@@ -91,3 +96,14 @@ async def _http(url: str) -> AsyncIterator[Http]:
         yield http
     finally:
         await http.close()
+
+
+async def read_metric(url: str, name: str) -> float:
+    """0 where the verifier does not say."""
+    headers = {"Authorization": f"Bearer {key.strip()}"} if (key := os.environ.get("SQS_API_KEY")) else {}
+    try:
+        async with aiohttp.request("GET", f"{url}/metrics", headers=headers, raise_for_status=True) as response:
+            families = {family.name: family for family in text_string_to_metric_families(await response.text())}
+        return float(families[name].samples[0].value)
+    except (aiohttp.ClientError, KeyError):
+        return 0

@@ -6,11 +6,14 @@ from dataclasses import dataclass, field
 from operator import attrgetter
 
 from cloud_verifier.backends import Backend, Rows
+from cloud_verifier.drafts import ServerDraft
 from cloud_verifier.engine.caches import Caches, Scope
-from cloud_verifier.engine.costs import PassCosts
+from cloud_verifier.engine.costs import DraftCosts, PassCosts
+from cloud_verifier.engine.drafting import DraftStep, StepPlanner
 from cloud_verifier.engine.hints.memory import HintMemory
 from cloud_verifier.engine.hints.source import HintSource
 from cloud_verifier.engine.hints.sources import VERIFIER_SOURCES
+from cloud_verifier.engine.hints.sources.server_draft import ServerDraftHints
 from cloud_verifier.engine.masks import MaskJob
 from cloud_verifier.engine.plan import Batch, Plan
 from cloud_verifier.engine.request import Request
@@ -49,7 +52,8 @@ class Totals:
 class Engine:
     """Take a `plan`, run it, and `commit` it. Several may be in flight.
 
-    A request with a grammar also needs one of the `mask_jobs` done before each of its passes.
+    Before each, run and `commit_step` what `plan_step` gives, until that is None. Then do the `mask_jobs`, of which a
+    request with a grammar needs one for each of its passes.
     """
 
     def __init__(
@@ -59,16 +63,18 @@ class Engine:
         caches: Caches | None = None,
         memory: HintMemory | None = None,
         sources: Sequence[type[HintSource]] = VERIFIER_SOURCES,
+        draft: tuple[ServerDraft, DraftCosts] | None = None,
     ) -> None:
         """By default nothing outlasts a request: neither its cache, nor what its hints have learnt."""
         self.requests: list[Request] = []  # Oldest first.
         self.costs = costs
         self.caches = caches or Caches(backend, backend.reserve(), 0)
         self.selector = HintSelector(backend, costs)
+        self.steps = StepPlanner(*draft, backend, self.selector) if draft else None
         self.totals = Totals()
         self._backend = backend
         self._memory = memory or HintMemory()
-        self._sources = sources
+        self._sources = (*sources, ServerDraftHints) if draft else sources
         self._passes_planned = 0
         self._in_flight = set[Request]()
         self._with_grammar: list[Request] = []
@@ -81,6 +87,8 @@ class Engine:
         self.requests.append(request)
         if opening.grammar:
             self._with_grammar.append(request)
+        if self.steps and request.stream:
+            self.steps.add(request, request.stream)
         rows = min(len(self.requests), self._backend.max_requests)
         seconds = self.costs.seconds(rows), self.costs.row_seconds(rows)
         request.unsent.append(Ready(request.strategy.mode, *(min(round(1e6 * each), 2**32 - 1) for each in seconds)))
@@ -107,8 +115,30 @@ class Engine:
         """Drop all that is remembered of a scope's texts. Its requests under way go on, and leave nothing."""
         self._memory.forget(scope)
         self.caches.forget(scope)
+        if self.steps:
+            self.steps.forget(scope)
         for request in (*self.requests, *self._in_flight):
             request.may_park &= request.scope != scope
+
+    def plan_step(self, now: float) -> DraftStep | None:
+        """The next work for the verifier's draft, if any is worth doing before the next pass."""
+        if not self.steps:
+            return None
+        waiting = [
+            each for each in self.requests if (each.ready or each.needs_mask_job) and each not in self._in_flight
+        ]
+        waiting.sort(key=attrgetter("last_pass"))
+        if step := self.steps.plan(waiting[: self._backend.max_requests], now):
+            self._in_flight.update(step.batch)
+        return step
+
+    def commit_step(self, step: DraftStep, now: float) -> None:
+        assert self.steps is not None
+        self.steps.commit(step, now)
+        for request in step.batch:
+            self._in_flight.remove(request)
+            if not request.active:
+                self._return_cache(request)
 
     def mask_jobs(self) -> list[tuple[Request, MaskJob]]:
         """Each is handed out once."""
@@ -124,11 +154,13 @@ class Engine:
 
     def plan(self, now: float) -> Plan | None:
         """The next work for the backend, if there is any."""
+        drafting_seconds = 0.0
         if batch := self._next_batch(now):
             self.selector.add_hints(batch)
             self._learners += batch
+            drafting_seconds = self.steps.pass_planned() if self.steps else 0.0
         released = self.caches.take_released()
-        return Plan(self._backend, released, batch) if batch or released else None
+        return Plan(self._backend, released, batch, drafting_seconds) if batch or released else None
 
     def learn(self) -> None:
         """The work on hints that no pass has to wait for. Call it while the model runs, or else `commit` does."""
@@ -144,6 +176,7 @@ class Engine:
             return
         self.learn()
         count = scored = cached = 0
+        tokens_before = self.totals.tokens
         for request, rows in plan.batch.items():
             count += len(rows.tokens)
             scored += len(rows.parents)
@@ -164,6 +197,7 @@ class Engine:
         self.totals.rows += count
         if count == scored and not plan.failures:  # A row of prefill costs less than a scored one.
             self.costs.observe(self._backend.padded(count), cached, seconds)
+            self.selector.observe(len(plan.batch), count, self.totals.tokens - tokens_before, plan.drafting_seconds)
 
     def _next_batch(self, now: float) -> Batch:
         """Those who have waited longest go first, and prefill shares one chunk."""
@@ -220,6 +254,8 @@ class Engine:
         return True
 
     def _return_cache(self, request: Request) -> None:
+        if self.steps:
+            self.steps.remove(request, request.may_park)
         if request.lease and request.may_park:
             self.caches.park(request.lease, request.tokens[: request.cached], request.opening.prompt_length)
         elif request.lease:

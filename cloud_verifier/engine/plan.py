@@ -1,12 +1,13 @@
 """One pass, as the engine has planned it. Running it touches only the backend, so it needs no lock."""
 
 import logging
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from cloud_verifier.backends import Backend, Rows, chain
+from cloud_verifier.drafts import OnDevice
 from cloud_verifier.engine.request import Request
 from cloud_verifier.engine.strategy import Decision
 from sqs_core.errors import ModelError
@@ -22,41 +23,38 @@ class Plan:
     backend: Backend
     released: Sequence[Any]  # Caches to hand back first.
     batch: Batch  # It may be empty.
+    drafting_seconds: float = 0.0  # Of the steps that came before it.
     # `run` puts each request of the batch in one of these.
     decisions: dict[Request, Decision] = field(default_factory=dict)
     failures: dict[Request, ProtocolError] = field(default_factory=dict)
 
-    def run(self, started: Callable[[], None] = lambda: None) -> None:
-        """`started` is called, at least once, when the host has done its share of the work before the model's.
-
-        It raises only if the backend can run nothing any more, as after some CUDA errors.
-        """
-        if self.released or not self.batch:
-            started()
-        for cache in self.released:
-            self.backend.release(cache)
+    def run(self, on_device: OnDevice = nullcontext) -> None:
+        """It raises only if the backend can run nothing any more, as after some CUDA errors."""
+        if self.released:
+            with on_device():
+                for cache in self.released:
+                    self.backend.release(cache)
         if self.batch:
-            self._run_or_split(self.batch, started)
+            self._run_or_split(self.batch, on_device)
 
-    def _run_or_split(self, batch: Batch, started: Callable[[], None]) -> None:
+    def _run_or_split(self, batch: Batch, on_device: OnDevice) -> None:
         try:
-            self.decisions |= self._run(batch, started)
+            self.decisions |= self._run(batch, on_device)
             return
         except Exception as error:  # A pass may fail its own requests, but no others.
-            started()
             if len(batch) == 1:
                 self.failures |= dict.fromkeys(batch, self._failure(error))
                 return
             fields = {"requests": len(batch), "cause": type(error).__name__}
             _log.warning("a pass failed, so its requests run one by one", extra={"fields": fields})
         for request, rows in batch.items():
-            self._run_or_split({request: rows}, started)
+            self._run_or_split({request: rows}, on_device)
 
-    def _run(self, batch: Batch, started: Callable[[], None]) -> dict[Request, Decision]:
+    def _run(self, batch: Batch, on_device: OnDevice) -> dict[Request, Decision]:
         """Run the model, judge the guesses, and keep in each cache the path that was accepted."""
         finish = self.backend.start(list(batch.values()))
-        started()
-        results = zip(batch.items(), finish(), strict=True)
+        with on_device():
+            results = zip(batch.items(), finish(), strict=True)
         # Every decision comes before any cache changes, so a pass that fails can be run again.
         decisions = {
             request: request.decide(rows, draws) if rows.parents else Decision() for (request, rows), draws in results

@@ -52,7 +52,7 @@ class Request:
         self.number = next(_numbers)
         self.memory = memory
         self.scope = memory.scope
-        self.codec = Codec(opening.vocabulary, opening.resolution, opening.logprobs)
+        self.codec = Codec(opening.vocabulary, opening.resolution, opening.logprobs, opening.full_stats)
         self.tokens = list(opening.tokens)
         self.active = True  # Until the engine ends it.
         self.finish = m.Finish.NO
@@ -64,7 +64,7 @@ class Request:
         self.last_pass_at = 0.0
         self.mask_seconds: float | None = None  # What its latest mask job took.
         self._sources = sources
-        self._ends = () if opening.ignore_eos else end_tokens
+        self.end_tokens = () if opening.ignore_eos else end_tokens
         self._evicted = False
         self._mask_job_out = False
         self.stream: Stream | None = None  # Its strategy, if it is that one.
@@ -88,6 +88,11 @@ class Request:
         """In its next pass. No hint may delay a first token."""
         under_way = self.opening.prompt_length <= self.cached == len(self.tokens) - 1
         return min(self._room - 1, m.MAX_ROUND) if under_way else 0
+
+    @property
+    def may_step(self) -> bool:
+        """Whether the verifier's draft could still add to its next pass. A grammar's job fixes that pass's hints."""
+        return self.max_hints > 0 and not (self._mask_job_out or self.strategy.masked)
 
     @property
     def needs_mask_job(self) -> bool:
@@ -162,7 +167,7 @@ class Request:
             self.cached = rows.end
             return None
         for length, token in enumerate(decision.tokens, 1):
-            if token in self._ends:
+            if token in self.end_tokens:
                 decision = decision._replace(tokens=decision.tokens[:length], logprobs=decision.logprobs[:length])
                 self.finish = m.Finish.STOP
                 break

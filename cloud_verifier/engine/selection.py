@@ -1,6 +1,7 @@
 """Chooses the hints of a pass: the likeliest of all its requests', for as long as they pay for their rows."""
 
 from itertools import islice
+from typing import NamedTuple
 
 from cloud_verifier.backends import Backend
 from cloud_verifier.engine.costs import PassCosts
@@ -8,10 +9,19 @@ from cloud_verifier.engine.hints.ranking import MIN_PROBABILITY, RankedHint, lik
 from cloud_verifier.engine.plan import Batch
 
 _STEP_SHARE = 8  # Hints are weighed in steps of about an eighth of the pass, or of its padding if that is more.
+_SMOOTHING = 0.025  # The weight of the latest pass in a running mean.
 _HINT_S = 15e-6  # About the engine's own time for each hint. It bounds their number where rows are free.
 # Weak evidence takes longer to weigh than it saves in a full batch: one where a hint needs this probability,
 _FULL_BATCH_PROBABILITY = 0.09
 _FULL_BATCH_SHARE_S = 0.002  # and the pass lasts less than this for each of its requests.
+
+
+class Prices(NamedTuple):
+    """What anything must be expected to earn, in tokens, if it is not to slow the verifier as a whole."""
+
+    second: float  # It is the tokens a second of all requests together.
+    row: float
+    pass_seconds: float  # From one pass to the next, for scale.
 
 
 class HintSelector:
@@ -20,6 +30,21 @@ class HintSelector:
         self.use_weak_evidence = True  # Whether that pass did.
         self._backend = backend
         self._costs = costs
+        # Running means over passes: each request's rows and tokens, and the seconds of the draft's steps.
+        self._rows = self._tokens = 1.0
+        self._drafting_seconds = 0.0
+
+    def prices(self, requests: int, cached: int) -> Prices:
+        """For passes of so many requests, with so many cached tokens between them."""
+        rows = round(requests * self._rows)
+        seconds = self._costs.seconds(rows, cached) + self._drafting_seconds
+        rate = requests * self._tokens / seconds
+        return Prices(rate, max(MIN_PROBABILITY, rate * (self._costs.row_seconds(rows) + _HINT_S)), seconds)
+
+    def observe(self, requests: int, rows: int, tokens: int, drafting_seconds: float) -> None:
+        self._rows += _SMOOTHING * (rows / requests - self._rows)
+        self._tokens += _SMOOTHING * (tokens / requests - self._tokens)
+        self._drafting_seconds += _SMOOTHING * (drafting_seconds - self._drafting_seconds)
 
     def add_hints(self, batch: Batch) -> None:
         """Take the likeliest hints of all, a step at a time, while that raises the tokens a second."""

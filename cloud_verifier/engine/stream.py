@@ -35,12 +35,14 @@ class Stream(Strategy):
         self._keys_from = 0
         self._frames = 0  # Of hints.
         self._heard_at = 0.0
+        self.draft_seconds = 0.0  # That the verifier's draft has spent on it since its last pass.
 
     def take(self, message: m.Message, now: float) -> None:
         if not isinstance(message, m.Hints | m.Prediction):
             raise out_of_order(message)
         for source in self.mixture.sources:
             source.take(message)
+        self.mixture.refresh()
         if isinstance(message, m.Hints):
             self._frames += 1
             self._heard_at = now
@@ -75,10 +77,13 @@ class Stream(Strategy):
         if self.masked and self.opening.cloud_hints:
             forced = self.masked.were_forced(tokens[:-1])
             sources = tuple(m.Source.GRAMMAR if sure else other for sure, other in zip(forced, sources, strict=True))
-        if not self.opening.any_source:
+        if not self.opening.full_stats:
             sources = tuple(source if source <= m.Source.GRAMMAR else m.Source.ROWS for source in sources)
         held_ms = min(m.MAX_HELD_MS, int(1000 * (now - self._heard_at))) if self._frames else 0
-        return m.Tokens(tokens, rows.scored - 1, self._frames % 256, held_ms, finish, sources, tuple(decision.logprobs))
+        draft_us = min(m.MAX_DRAFT_US, round(1e6 * self.draft_seconds)) if self.opening.full_stats else 0
+        self.draft_seconds = 0.0
+        logprobs = tuple(decision.logprobs)
+        return m.Tokens(tokens, rows.scored - 1, self._frames % 256, held_ms, finish, sources, logprobs, draft_us)
 
     def _keys_ahead(self, count: int) -> list[int]:
         """The noise keys of the next `count` positions."""

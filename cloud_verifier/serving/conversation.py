@@ -120,7 +120,7 @@ class Conversation:
         if not self._answers or not (answer := self._answers[0]).unsent:
             return None
         message = answer.unsent.popleft()
-        frame = self._codec.encode(message)
+        frame = (answer.request.codec if answer.request else self._codec).encode(message)
         self._metrics.downlink_bytes.inc(len(frame))
         self.active_at = now
         if isinstance(message, m.Failure):

@@ -8,7 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from cloud_verifier.engine.engine import Engine
 from sqs_core.wire.messages import Source
 
-_SECONDS = (0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
 _Readings = dict[str, tuple[str, Callable[[Engine], int]]]
 _COUNTERS: _Readings = {
@@ -17,6 +17,8 @@ _COUNTERS: _Readings = {
     "sqs_tokens": ("Tokens committed.", lambda e: e.totals.tokens),
     "sqs_verified_tokens": ("Drafted tokens and hints run.", lambda e: e.totals.guessed),
     "sqs_accepted_tokens": ("Drafted tokens and hints accepted.", lambda e: e.totals.accepted),
+    "sqs_draft_rows": ("Rows run by the verifier's draft.", lambda e: e.steps.totals.rows if e.steps else 0),
+    "sqs_draft_failures": ("Requests that lost that draft.", lambda e: e.steps.totals.failures if e.steps else 0),
     "sqs_cache_evictions": ("Caches taken from requests under way.", lambda e: e.totals.evictions),
 }
 _GAUGES: _Readings = {
@@ -40,6 +42,8 @@ class Metrics:
         self.first_token_seconds = self._histogram("sqs_first_token_seconds", "From Open to the first token.")
         self.request_seconds = self._histogram("sqs_request_seconds", "From the start of a request to its end.")
         self.pass_seconds = self._histogram("sqs_pass_seconds", "The length of a pass.")
+        self.step_seconds = self._histogram("sqs_draft_step_seconds", "The length of a step of the verifier's draft.")
+        self.host_seconds = Counter("sqs_host_seconds", "Time that the models waited for the host.", registry=registry)
         self.idle_sockets = Gauge("sqs_idle_sockets", "Sockets kept open between requests.", registry=registry)
         self._engines: Sequence[Engine] = ()
         registry.register(self)

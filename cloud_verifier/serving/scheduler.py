@@ -3,14 +3,17 @@
 import asyncio
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
+from contextlib import contextmanager
 from functools import partial
 
 from cloud_verifier.backends import Backend
 from cloud_verifier.engine.caches import Scope
+from cloud_verifier.engine.drafting import DraftStep
 from cloud_verifier.engine.engine import Engine
 from cloud_verifier.engine.masks import MaskedTree, MaskJob
+from cloud_verifier.engine.plan import Plan
 from cloud_verifier.engine.request import Request
 from cloud_verifier.serving.mask_pool import MaskPool
 from cloud_verifier.serving.metrics import Metrics
@@ -114,39 +117,66 @@ class Scheduler:
 
     def _work(self, engine: Engine, loop: asyncio.AbstractEventLoop) -> None:
         to_notify: list[asyncio.Event] = []
+        host_since = time.perf_counter()  # When the device last ran out of work.
 
         def notify() -> None:
             if to_notify:
                 loop.call_soon_threadsafe(_set_all, to_notify.copy())
                 to_notify.clear()
 
-        def while_the_model_runs() -> None:
-            notify()
-            with self._lock:
-                engine.learn()
+        @contextmanager
+        def on_device() -> Iterator[None]:
+            nonlocal host_since
+            started = time.perf_counter()
+            self._metrics.host_seconds.inc(started - host_since)
+            try:
+                notify()
+                with self._lock:
+                    engine.learn()
+                yield
+            finally:
+                host_since = time.perf_counter()
 
         while not self._stopped:
             with self._lock:
-                if jobs := engine.mask_jobs():
-                    self._get_masks(engine, jobs, loop)
-                if (plan := engine.plan(time.monotonic())) is None:
+                work = engine.plan_step(time.monotonic()) or self._plan_pass(engine, loop)
+                if work is None:
                     notify()
-                    if not (jobs or self._stopped):
+                    if not self._stopped:
                         self._lock.wait(1)  # A request may be waiting for memory, which an idle one gives up in time.
+                    host_since = time.perf_counter()
                     continue
             started = time.perf_counter()
-            plan.run(while_the_model_runs)
+            work.run(on_device)
             seconds = time.perf_counter() - started
-            if plan.batch:
-                self._metrics.pass_seconds.observe(seconds)
             with self._lock:
-                engine.commit(plan, seconds, time.monotonic())
-                for request in plan.batch:
-                    if request.unsent and (entry := self._active.get(request)):
-                        to_notify.append(entry[1])
-                    if not request.active:
-                        self._let_go(request)
+                if isinstance(work, DraftStep):
+                    engine.commit_step(work, time.monotonic())
+                else:
+                    engine.commit(work, seconds, time.monotonic())
+                    to_notify += self._take_news(work)
                 self._lock.notify_all()  # Another stage may be waiting for these requests.
+            if work.batch:
+                metrics = self._metrics
+                (metrics.step_seconds if isinstance(work, DraftStep) else metrics.pass_seconds).observe(seconds)
+
+    def _plan_pass(self, engine: Engine, loop: asyncio.AbstractEventLoop) -> Plan | None:
+        """It gives None only if nothing has changed since the engine was asked, so that the caller may wait."""
+        while True:
+            if jobs := engine.mask_jobs():
+                self._get_masks(engine, jobs, loop)
+            if (plan := engine.plan(time.monotonic())) or not jobs:
+                return plan
+
+    def _take_news(self, plan: Plan) -> list[asyncio.Event]:
+        """The events of a pass's requests that have something to send."""
+        events = []
+        for request in plan.batch:
+            if request.unsent and (entry := self._active.get(request)):
+                events.append(entry[1])
+            if not request.active:
+                self._let_go(request)
+        return events
 
     def _get_masks(self, engine: Engine, jobs: list[tuple[Request, MaskJob]], loop: asyncio.AbstractEventLoop) -> None:
         """Wait briefly for all but the grammars that were slow last time. Masks that are late serve a later pass."""

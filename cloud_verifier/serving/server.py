@@ -5,7 +5,7 @@ import json
 import logging
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
@@ -16,14 +16,13 @@ from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from cloud_verifier.backends import Backend
+from cloud_verifier.drafts import ServerDraft
 from cloud_verifier.engine.caches import Caches, Scope
 from cloud_verifier.engine.costs import PassCosts
 from cloud_verifier.engine.engine import Engine
 from cloud_verifier.engine.hints.memory import HintMemory
-from cloud_verifier.engine.hints.source import HintSource
-from cloud_verifier.engine.hints.sources import VERIFIER_SOURCES
 from cloud_verifier.serving.admission import Admission
-from cloud_verifier.serving.calibration import calibrate
+from cloud_verifier.serving.calibration import calibrate, calibrate_draft
 from cloud_verifier.serving.connection import EdgeSocket, Throttle, serve_socket
 from cloud_verifier.serving.conversation import Conversation, Shared
 from cloud_verifier.serving.limits import Limits
@@ -40,6 +39,9 @@ from sqs_core.wire.info import Info
 
 _log = logging.getLogger(__name__)
 
+MakeDraft = Callable[[Backend], ServerDraft | None]
+
+_TYPICAL_TEXT = 1024  # Tokens.
 _MAX_BODY = 1024  # Bytes.
 _WIRE_LIMITS = {
     "frame_bytes": m.MAX_FRAME,
@@ -60,7 +62,14 @@ class _Loaded:
 class Verifier:
     """Serve `app`, and call `load`. Until that returns, and again from `drain` on, the routes answer 503."""
 
-    def __init__(self, limits: Limits, keys: Keys | None = None, no_auth: bool = False) -> None:
+    def __init__(
+        self,
+        limits: Limits,
+        keys: Keys | None = None,
+        no_auth: bool = False,
+        make_engine: Callable[..., Engine] = Engine,
+    ) -> None:
+        self._make_engine = make_engine
         self._limits = limits
         self.keys = keys or Keys()
         self._no_auth = no_auth
@@ -79,26 +88,29 @@ class Verifier:
         self.app.router.add_get("/v1/generate", self._generate)
         self.app.router.add_post("/v1/forget", self._forget)
 
-    async def load(
-        self, make_backend: Callable[[], Backend], sources: Sequence[type[HintSource]] = VERIFIER_SOURCES
-    ) -> Info:
+    async def load(self, make_backend: Callable[[], Backend], make_draft: MakeDraft = lambda _: None) -> Info:
         loop = asyncio.get_running_loop()
         backend = await loop.run_in_executor(self._worker, make_backend)
         if backend.info.vocabulary.size > m.MAX_VOCABULARY:
             raise ModelError(f"a vocabulary of {backend.info.vocabulary.size} is over the limit of {m.MAX_VOCABULARY}")
-        budget = await loop.run_in_executor(self._worker, backend.reserve, self._limits.cache_bytes)
+        draft = await loop.run_in_executor(self._worker, make_draft, backend)
+        budget = await loop.run_in_executor(self._worker, _reserve, backend, draft, self._limits.cache_bytes)
         context = _longest_text(backend, budget)
         measured = await loop.run_in_executor(self._worker, calibrate, backend, budget, context)
+        drafting = None
+        if draft:
+            drafting = draft, await loop.run_in_executor(self._worker, calibrate_draft, draft, backend, context)
         if (in_flight := backend.ranks * backend.stages) > 1:
             self._worker = ThreadPoolExecutor(in_flight, "model")
         limits = replace(self._limits, cache_bytes=budget, prompt_tokens=min(self._limits.prompt_tokens, context - 1))
-        features = ("grammar",) * bool(backend.info.vocabulary.end_tokens) + ("logprobs", "any_source", "forget")
+        features = ("grammar",) * bool(backend.info.vocabulary.end_tokens) + ("logprobs", "full_stats", "forget")
         info = replace(backend.info, context_length=context, limits=asdict(limits) | _WIRE_LIMITS, features=features)
-        info = info.with_digest(backend.tokenizer_json.encode())
+        info = replace(info, draft=draft.name if draft else "").with_digest(backend.tokenizer_json.encode())
         memory = HintMemory(limits.hint_memory_bytes)
+        caches = [Caches(backend, budget, limits.kept_caches, rank) for rank in range(backend.ranks)]
         engines = [
-            Engine(backend, PassCosts(measured), Caches(backend, budget, limits.kept_caches, rank), memory, sources)
-            for rank in range(backend.ranks)
+            self._make_engine(backend, PassCosts(measured), caches=each, memory=memory, draft=drafting)
+            for each in caches
         ]
         mask_pool = MaskPool(backend.tokenizer_json, info.vocabulary, limits.grammar_s)
         scheduler = Scheduler(backend, engines, mask_pool, self._metrics)
@@ -214,6 +226,19 @@ class Verifier:
         except RefusedError as error:
             code = Code.OVERLOADED if error.status == 429 else Code.UNAVAILABLE
             raise ProtocolError(code, str(error), retry_after=1) from None
+
+
+def _reserve(backend: Backend, draft: ServerDraft | None, cap: int) -> int:
+    """Return the bytes for the target's caches. A draft's weights and caches come out of the same `cap`."""
+    if draft and cap:
+        if (cap := cap - draft.weight_bytes) <= 0:
+            size = f"{draft.weight_bytes / 2**20:.3g} MiB"
+            raise InputError(f"the weights of {draft.name} take {size}, which leaves none of --cache-mb: raise it")
+        own = draft.cache_bytes(_TYPICAL_TEXT)
+        cap -= draft.reserve(max(1, cap * own // (own + max(own, backend.cache_bytes(_TYPICAL_TEXT)))))
+    elif draft:
+        draft.reserve()
+    return backend.reserve(cap)
 
 
 def _longest_text(backend: Backend, budget: int) -> int:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from cloud_verifier.backends import Backend
-from cloud_verifier.serving.server import Verifier
+from cloud_verifier.serving.server import MakeDraft, Verifier
 from sqs_core.errors import InputError, ModelError
 from sqs_core.plumbing.web.listening import listening, stop_signals
 
@@ -34,6 +34,7 @@ async def serve(
     verifier: Verifier,
     model: str,
     make_backend: Callable[[], Backend],
+    make_draft: MakeDraft,
     host: str,
     port: int,
     tls: ssl.SSLContext | None,
@@ -41,7 +42,7 @@ async def serve(
     signals = stop_signals(verifier.keys.reload if verifier.keys.file else None)
     async with listening(verifier.app, host, port, tls) as url:
         _log.info("loading", extra={"fields": {"url": url, "model": model}})
-        loading = asyncio.create_task(verifier.load(make_backend))
+        loading = asyncio.create_task(verifier.load(make_backend, make_draft))
         stopping = asyncio.create_task(signals.get())
         await asyncio.wait([loading, stopping], return_when=asyncio.FIRST_COMPLETED)
         if not loading.done():
@@ -49,7 +50,7 @@ async def serve(
         info = loading.result()
         gc.freeze()  # Otherwise a full collection walks all that torch has imported, in the middle of a pass.
         facts = {"url": url, "precision": info.precision, "runtime": info.runtime, "context": info.context_length}
-        _log.info("ready", extra={"fields": facts})
+        _log.info("ready", extra={"fields": facts | ({"draft": info.draft} if info.draft else {})})
         await asyncio.wait([stopping, asyncio.create_task(verifier.watch())], return_when=asyncio.FIRST_COMPLETED)
         if not stopping.done():
             await verifier.stop()

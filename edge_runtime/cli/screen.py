@@ -17,6 +17,7 @@ _CHOICE_LOG = logging.getLogger("edge_runtime.draft.choice")
 # A colour, and the marks that stand in for it, by a piece's source or else its origin.
 _STYLES = {
     "draft": ("green", "[{}]"),
+    "server_draft": ("bright_green", "<server_draft:{}>"),
     "text": ("cyan", "<text:{}>"),
     "prediction": ("blue", "<prediction:{}>"),
     "history": ("bright_cyan", "<history:{}>"),
@@ -90,6 +91,8 @@ def summary(result: Result) -> str:
         sources = f" ({by_source(stats.accepted_from)})" if stats.accepted else ""
         parts.append(f"{stats.accepted} of {stats.verified} checked drafts accepted{sources}")
         parts.append(f"{stats.uplink_bits / stats.tokens:.0f} bits of drafts a token")
+    if stats.server_draft_s:
+        parts.append(f"the verifier's draft took {stats.server_draft_s:.2f} s")
     if stats.reconnects:
         parts.append(f"{stats.reconnects} reconnects")
     if stats.local_from is not None:

@@ -11,16 +11,13 @@ from typing import ParamSpec, TypeVar
 from edge_runtime.target import Target
 from sqs_core.checkpoint import Checkpoint
 from sqs_core.drafting.candidates import Candidate
-from sqs_core.errors import ModelError
+from sqs_core.drafting.translation import check_coverage
 from sqs_core.model.bundle import Bundle
 from sqs_core.model.store import NotExportedError, obtain
-from sqs_core.vocabulary import coverage
 from sqs_core.wire.messages import MAX_VOCABULARY
 
 P = ParamSpec("P")
 T = TypeVar("T")
-
-_MIN_COVERAGE = 0.5  # Below it a draft is right less often than the cloud's own hints are.
 
 
 def exported(name: str, provider: str) -> Bundle | None:
@@ -41,11 +38,8 @@ def check_checkpoint(name: str, target: Target | None, *, quiet: bool = False) -
             stack.callback(enable_progress_bars)
         checkpoint = Checkpoint(name)
         tokenizer = checkpoint.tokenizer(MAX_VOCABULARY)[0]
-    if target and (share := coverage(tokenizer, target.tokenizer)) < _MIN_COVERAGE:
-        raise ModelError(
-            f"{checkpoint.name} cannot draft for {target.info.model}, as it has only {share:.0%} of the target's "
-            "tokens in a sample of text: take the smallest model of the target's family"
-        )
+    if target:
+        check_coverage(checkpoint.name, tokenizer, target.info.model, target.tokenizer)
     return checkpoint.folder
 
 

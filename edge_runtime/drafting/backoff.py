@@ -9,6 +9,12 @@ _TRIAL = 8  # Passes with no hit before a draft that is plainly of no use rests.
 _LONG_TRIAL = 48  # The same for any other.
 _LONGEST_REST = 1024
 _COPYING = 4  # A pass in which the cloud's own hints earn this many tokens says nothing of the draft.
+# Beside a verifier's draft that earns this many tokens a pass, the edge's rests if it adds under this share to them.
+_SERVER_HITS = 0.5
+_MIN_SHARE = 0.2
+_SMOOTHING = 0.1  # The weight of the latest pass in those rates.
+_RETRY_PASSES = 400  # About how long it then rests before another trial.
+_OUTDONE = "the verifier's own draft leaves this one little to add, so it rests"
 
 
 class Backoff:
@@ -23,10 +29,18 @@ class Backoff:
 
     @property
     def resting(self) -> bool:
-        return self._left > 0
+        return self._left > 0 or self._outdone
+
+    @property
+    def _outdone(self) -> bool:
+        """It ends at once when the verifier fills up, and its own draft stops."""
+        timing = self._timing
+        return timing.server_hits >= _SERVER_HITS and timing.own_hits < _MIN_SHARE * timing.server_hits
 
     @property
     def reason(self) -> str:
+        if self._outdone:
+            return _OUTDONE
         if self._passes < _TRIAL or self._hits > self._passes / 8:
             return ""
         if not self._stepped:
@@ -40,8 +54,18 @@ class Backoff:
     def record(self, message: Tokens, agreed: bool | None) -> None:
         """Count a pass. `agreed` says whether the draft's first guess at its first token was right, if it had one."""
         hits = message.sources.count(Source.DRAFT)
-        if len(message.sources) - hits >= _COPYING and not self.resting:
+        timing = self._timing
+        server_hits = message.sources.count(Source.SERVER_DRAFT)
+        timing.server_hits += _SMOOTHING * (server_hits - timing.server_hits)
+        if self._outdone:
+            timing.rested += 1
+            if timing.rested % _RETRY_PASSES == 0:
+                timing.own_hits = timing.server_hits
             return
+        if not self.resting:
+            timing.own_hits += _SMOOTHING * (hits - timing.own_hits)
+            if len(message.sources) - hits - server_hits >= _COPYING:
+                return
         self._passes += 1
         self._hits += hits
         if self.resting:

@@ -40,7 +40,8 @@ class Speculator:
         repeatable = self._fixes_text if scheme.uses_cloud else opening.repeatable
         text = foreign() if foreign else None
         # The tree with the cache. It is `_tree`, unless the draft is foreign.
-        self._pooled = trees.take(text.opening(opening) if text else opening, not scheme.needs_draft, repeatable)
+        own = text.opening(opening) if text else opening
+        self._pooled = trees.take(own, opening.scope, not scheme.needs_draft, repeatable)
         self._tree = ForeignTree(opening, self._pooled, text) if text else self._pooled
         try:
             self._drafter = self._new_drafter(end_tokens, options)

@@ -18,6 +18,10 @@ class Timing:
     byte: float = 0.0  # Of the uplink.
     target_pass: float = 0.14
     row: float = 0.018  # Added to a pass.
+    # Tokens a pass that each end's draft earns. They outlast a request, so that each need not learn them again.
+    own_hits: float = 1.0
+    server_hits: float = 0.0
+    rested: int = 0  # Passes that this draft has left to the verifier's.
 
     def __post_init__(self) -> None:
         self._samples = deque[tuple[float, float, int]](maxlen=5)

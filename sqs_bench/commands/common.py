@@ -12,7 +12,7 @@ import click
 
 from edge_runtime import defaults
 from sqs_bench.links import DIRECT, PRESETS
-from sqs_bench.replay.pass_time import ROWS_IN_A_PASS, USUAL_PASS_MS, PassTime
+from sqs_bench.pass_time import ROWS_IN_A_PASS, USUAL_PASS_MS, PassTime
 from sqs_core.errors import InputError, check_range
 from sqs_core.plumbing.terminal import note, together
 
@@ -90,6 +90,9 @@ schemes_flag = click.option(
 trace_flags = together(
     click.option("--trace", type=FILE, help="Replay this recording, with its prompts, in place of --target."),
     click.option("--no-draft", is_flag=True, help="Use no draft, so that auto has only the cloud's own hints."),
+    click.option(
+        "--server-draft", metavar="MODEL", help="With --trace: also run auto with this draft in the verifier."
+    ),
 )
 
 
@@ -102,7 +105,7 @@ def chosen_pair(flags: Mapping[str, Any], default: tuple[str, str] = REFERENCE_P
         live = "target", "cloud", "verifier_flags", "prompts", "llama_speculative", "vllm"
         refuse(flags, live, "cannot go with --trace, which holds the target and the prompts")
     else:
-        refuse(flags, ("pass_ms", "row_ms", "lines"), "needs --trace")
+        refuse(flags, ("pass_ms", "row_ms", "lines", "server_draft"), "needs --trace")
     if flags.get("no_draft"):
         refuse(flags, ("draft",), "cannot go with --no-draft")
     return Pair(
@@ -111,6 +114,7 @@ def chosen_pair(flags: Mapping[str, Any], default: tuple[str, str] = REFERENCE_P
         flags.get("cloud"),
         flags.get("verifier_flags", ()),
         flags.get("trace"),
+        flags.get("server_draft") or "",
     )
 
 

@@ -43,6 +43,18 @@ def _pass_and_link(text: str) -> tuple[float, str]:
     help=f"Replayed passes, each with its link, in place of --pass-ms and --links. [default: {_LINES}]",
 )
 @common.schemes_flag
+@click.option(
+    "--chains",
+    type=Several(click.IntRange(1, 12)),
+    metavar="N,...",
+    help="Also run the server's draft the usual way, as greedy chains of these lengths.",
+)
+@click.option(
+    "--step-ms",
+    type=click.FloatRange(0.01, 1000),
+    metavar="S",
+    help="Dilate: slow the replay and the link, so that the server's draft stands for one of S ms a step.",
+)
 @click.option("--count", type=COUNT, metavar="N", help="How many prompts. [default: 12; with --trace, all]")
 @click.option(
     "--repeats", type=COUNT, default=1, show_default=True, metavar="N", help="How often to repeat everything."
@@ -66,9 +78,10 @@ def compare(**flags: Any) -> None:
       sqs-bench compare --quick
       sqs-bench compare --draft models/gpt2 --cloud https://llm.example.com
       sqs-bench compare --trace mine.trace --lines 25/4g,50/far
+      sqs-bench compare --trace mine.trace --lines 25/4g --no-draft --server-draft DRAFT --step-ms 1.5 --chains 4
     """
     common.need_plots()
-    from sqs_bench.experiments.compare import BASELINE, NO_DRAFT, Comparison
+    from sqs_bench.experiments.compare import BASELINE, BOTH_DRAFTS, CHAIN, NO_DRAFT, SERVER_DRAFT, Comparison
     from sqs_bench.experiments.compare_report import report
 
     quick = flags["quick"]
@@ -76,12 +89,16 @@ def compare(**flags: Any) -> None:
     if not (others := common.chosen_schemes(flags)):
         raise InputError(f"--schemes needs one to set beside {BASELINE}")
     schemes = [BASELINE, *[NO_DRAFT] * ("auto" in others), *(others if pair.draft else [])]
+    if pair.server_draft:
+        schemes += [SERVER_DRAFT, *[BOTH_DRAFTS] * bool(pair.draft), *(f"{CHAIN}{n}" for n in flags["chains"] or ())]
+    else:
+        common.refuse(flags, ("chains", "step_ms"), "needs --server-draft")
     usual_count = 4 if quick else None if pair.trace else 12
     chosen, options = common.prompts_and_options(flags, usual_count, 32 if quick else 64)
     if flags["llama_speculative"] or flags["vllm"] or ("local" in schemes and not pair.trace):
         chosen = common.without_schemas(chosen, "llama.cpp, vLLM and the draft alone are timed on plain text")
     peers = flags["llama_speculative"], flags["vllm"]
-    plan = Comparison(pair, chosen, _lines(flags), schemes, options, flags["repeats"], *peers)
+    plan = Comparison(pair, chosen, _lines(flags), schemes, options, flags["repeats"], *peers, flags["step_ms"])
 
     async def run(journal: "Journal") -> "BenchmarkReport":
         return report(plan, await plan.run(journal), journal["facts"])

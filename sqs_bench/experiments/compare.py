@@ -9,15 +9,21 @@ from typing import Any
 
 from edge_runtime.options import Options
 from sqs_bench import machine
+from sqs_bench.dilation import Dilation
 from sqs_bench.experiments import peers
 from sqs_bench.journal import Journal, Record
+from sqs_bench.links import PRESETS
+from sqs_bench.pass_time import PassTime
 from sqs_bench.prompts import BenchPrompt, any_schema
-from sqs_bench.replay.pass_time import PassTime
 from sqs_bench.rig import LinkedEdge, Pair, Rig, Run, assemble
+from sqs_bench.verifier import read_metric
 from sqs_core.errors import SqsError
 
 BASELINE = "cloud"
 NO_DRAFT = "auto, no draft"
+SERVER_DRAFT = "auto, server draft"
+BOTH_DRAFTS = "auto, both drafts"
+CHAIN = "greedy chain of "
 
 _SETTLE_S = 0.1  # For the draft to end the step that it was in when its answer ended.
 
@@ -39,11 +45,12 @@ class Comparison:
     pair: Pair
     prompts: Mapping[int, BenchPrompt]  # By seed. No two are the same.
     lines: Sequence[Line]
-    schemes: Sequence[str]  # The baseline first. One may be `NO_DRAFT`.
+    schemes: Sequence[str]  # The baseline first. Some may be the names above.
     options: Mapping[str, Any]
     repeats: int
     llama_command: Sequence[str] = ()
     vllm_url: str | None = None
+    step_ms: float | None = None  # Of the server's draft on the GPU that a dilated replay stands for.
 
     async def run(self, journal: Journal) -> list[Record]:
         """Return a record for each repeat, line and prompt, with a run of every scheme."""
@@ -74,6 +81,11 @@ class _ComparisonRun:
         self._cores = cores
         self._current: tuple[int, Line] | None = None
         self._edges: dict[str, LinkedEdge] = {}
+        self._dilated: dict[str, str] = {}  # The URLs of the verifiers that run slowed down, by scheme.
+        self._dilation = Dilation(1)
+        if plan.step_ms:
+            self._dilation = rig.dilation(plan.step_ms)
+            rig.facts["figures"] = f"dilated by {self._dilation.factor:.2f}, where the verifier has a draft"
 
     async def run(self, repeat: int, line: Line, seed: int) -> Record:
         plan = self._plan
@@ -95,13 +107,25 @@ class _ComparisonRun:
     async def _set_up(self, line: Line) -> None:
         await self._stack.aclose()
         for name in self._plan.schemes:
-            url = await self._stack.enter_async_context(self._rig.verifier(line.pass_time))
-            edge = self._rig.edge(url, line.link, _scheme_of(name), drafts=_uses_draft(name))
+            flags = _draft_flags(name, self._rig.server_draft)
+            pass_time = line.pass_time
+            profile = None
+            if dilated := flags and pass_time and self._plan.step_ms:
+                pass_time = self._dilation.of_pass(pass_time) if pass_time else None
+                profile = self._dilation.of_link(PRESETS[line.link]) if line.link in PRESETS else None
+            url = await self._stack.enter_async_context(self._rig.verifier(pass_time, flags=flags))
+            edge = self._rig.edge(url, line.link, _scheme_of(name), drafts=_uses_draft(name), profile=profile)
             self._edges[name] = await self._stack.enter_async_context(edge)
+            if dilated:
+                self._dilated[name] = url
 
     async def _run(self, name: str, seed: int) -> Run:
         options = {**self._plan.options, "scheme": _scheme_of(name), "seed": seed}
+        url = self._dilated.get(name)
+        host_s = await read_metric(url, "sqs_host_seconds") if url else 0
         run = await self._edges[name].run(self._plan.prompts[seed], **options)
+        if url:
+            run = self._dilation.undo(run, await read_metric(url, "sqs_host_seconds") - host_s)
         if _uses_draft(name):
             await asyncio.sleep(_SETTLE_S)
         return run | {"scheme": name, "seed": seed}
@@ -124,8 +148,15 @@ class _ComparisonRun:
 
 
 def _scheme_of(name: str) -> str:
-    return "auto" if name == NO_DRAFT else name
+    return "auto" if name.startswith((NO_DRAFT, SERVER_DRAFT, BOTH_DRAFTS, CHAIN)) else name
 
 
 def _uses_draft(name: str) -> bool:
-    return name not in (BASELINE, NO_DRAFT)
+    """On the edge."""
+    return not name.startswith((BASELINE, NO_DRAFT, SERVER_DRAFT, CHAIN))
+
+
+def _draft_flags(name: str, server_draft: str) -> list[str]:
+    if name.startswith(CHAIN):
+        return [f"--draft={server_draft}", f"--chain={name.removeprefix(CHAIN)}"]
+    return [f"--draft={server_draft}"] if name in (SERVER_DRAFT, BOTH_DRAFTS) else []

@@ -6,7 +6,7 @@ from statistics import median
 from typing import Any
 
 from sqs_bench.experiments import peers
-from sqs_bench.experiments.compare import BASELINE, NO_DRAFT, Comparison, Line
+from sqs_bench.experiments.compare import BASELINE, CHAIN, NO_DRAFT, Comparison, Line
 from sqs_bench.journal import Record
 from sqs_bench.links import PRESETS
 from sqs_bench.report import BenchmarkReport, Section, plots
@@ -18,7 +18,7 @@ _WORTHWHILE = 1.05
 
 def report(plan: Comparison, records: Sequence[Record], facts: Mapping[str, str]) -> BenchmarkReport:
     runs = [run for record in records for run in record["runs"]]
-    label = "replayed" if plan.pair.trace else "live"
+    label = "dilated" if plan.step_ms else "replayed" if plan.pair.trace else "live"
     rows = [summarise(runs, line, scheme) for line in plan.lines for scheme in plan.schemes]
     ratios = {
         scheme: {_axis_label(row): row["ratio"] for row in where(rows, scheme=scheme)} for scheme in plan.schemes[1:]
@@ -66,6 +66,9 @@ def summarise(runs: Runs, line: Line, scheme: str) -> dict[str, Any]:
         "tokens_per_s": speed(by_prompt(own)),
         "ratio": _ratio(runs, scheme, BASELINE),
         "edge_share": _ratio(runs, scheme, NO_DRAFT) if has_share else None,
+        # Without the verifier's own Python put back at full size.
+        "dilated_tokens_per_s": per(own, "decoded", "dilated_s") if "dilated_s" in own[0] else None,
+        "server_draft_share": per(own, "server_draft_s", "decode_s"),
         "first_token_s": median(run["first_token_s"] for run in own),
         "first_token_delay_s": median(
             run["first_token_s"] - base["first_token_s"]
@@ -82,13 +85,13 @@ def summarise(runs: Runs, line: Line, scheme: str) -> dict[str, Any]:
         "wire_bits": 8 * per(own, "wire_bytes", "tokens") if emulated else None,
         "wire_down_bits": 8 * per(own, "wire_down_bytes", "tokens") if emulated else None,
         # Under auto, `drafted` may count the cloud's own hints, which cost no bits.
-        "payload_bits_per_draft": None if scheme in ("auto", NO_DRAFT) else per(own, "uplink_bits", "drafted"),
+        "payload_bits_per_draft": None if scheme.startswith(("auto", CHAIN)) else per(own, "uplink_bits", "drafted"),
     }
 
 
 def advice(rows: Runs) -> str:
     """Name the scheme that is fastest over all, and the lines on which it beats the baseline beyond doubt."""
-    schemes = dict.fromkeys(row["scheme"] for row in rows if row["scheme"] not in (BASELINE, "local"))
+    schemes = dict.fromkeys(row["scheme"] for row in rows if not row["scheme"].startswith((BASELINE, CHAIN, "local")))
     best = max(schemes, key=lambda scheme: sum(row["ratio"].value for row in where(rows, scheme=scheme)), default=None)
     ratios = {row["line"].replace(", ", " over "): row["ratio"] for row in where(rows, scheme=best)}
     wins = {line: ratio for line, ratio in ratios.items() if ratio.low > 1 and ratio.value >= _WORTHWHILE}
@@ -97,7 +100,7 @@ def advice(rows: Runs) -> str:
     gains = ", ".join(f"{ratio.value:.2f}× on {line}" for line, ratio in wins.items())
     if others := [line for line in ratios if line not in wins]:
         gains += f", with no clear gain on {', '.join(others)}"
-    choice = "auto with no draft" if best == NO_DRAFT else best
+    choice = str(best).replace(", ", " with ")
     return f"Use --scheme {choice}: beside plain streaming it ran at {gains}."
 
 
@@ -152,6 +155,7 @@ def _speed_row(row: Mapping[str, Any]) -> dict[str, str]:
         "p95 gap, ms": f"{1000 * row['gap_p95_s']:.0f}",
         "tokens a pass": f"{row['tokens_per_pass']:.2f}",
         "guesses a pass": f"{row['hints_per_pass']:.1f}" if row["hints_per_pass"] else "",
+        "time in the server's draft": f"{row['server_draft_share']:.0%}" if row["server_draft_share"] else "",
         "accepted": f"{row['acceptance']:.0%}" if row["acceptance"] else "",
         "resampled": f"{row['resampling_rate']:.0%}" if row["resampling_rate"] else "",
     }

@@ -1,7 +1,6 @@
 """Many edges on one verifier."""
 
 import asyncio
-import os
 import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -10,16 +9,14 @@ from functools import partial
 from itertools import product
 from typing import Any
 
-import aiohttp
-from prometheus_client.parser import text_string_to_metric_families
-
 from sqs_bench.journal import Journal, Record
 from sqs_bench.links import DIRECT
+from sqs_bench.pass_time import PassTime
 from sqs_bench.prompts import BenchPrompt
-from sqs_bench.replay.pass_time import PassTime
 from sqs_bench.report import BenchmarkReport, Section, plots
 from sqs_bench.rig import LinkedEdge, Pair, Rig, assemble
 from sqs_bench.summary import Runs, per, percentile, where
+from sqs_bench.verifier import read_metric
 from sqs_core.errors import SqsError
 
 _MEMORY_SAMPLES = 10
@@ -84,7 +81,7 @@ class Load:
                 except SqsError as error:
                     errors[str(error)] += 1
                 if (len(runs) + errors.total()) % max(1, total // _MEMORY_SAMPLES) == 0:
-                    memory.append(await _resident_bytes(url))
+                    memory.append(await read_metric(url, "process_resident_memory_bytes"))
             arrivals.extend(own)
             spans.extend([(own[0], own[-1])] if own else [])
 
@@ -197,14 +194,3 @@ def _row(row: Mapping[str, Any]) -> dict[str, str]:
 def _memory_row(burst: Mapping[str, Any]) -> dict[str, str]:
     samples = ", ".join(f"{size / 1e6:.0f}" for size in burst["resident_bytes"] if size)
     return {"clients": str(burst["clients"]), "scheme": burst["scheme"], "resident": samples}
-
-
-async def _resident_bytes(url: str) -> float:
-    """0 where the verifier does not say."""
-    headers = {"Authorization": f"Bearer {key.strip()}"} if (key := os.environ.get("SQS_API_KEY")) else {}
-    try:
-        async with aiohttp.request("GET", f"{url}/metrics", headers=headers, raise_for_status=True) as response:
-            families = {family.name: family for family in text_string_to_metric_families(await response.text())}
-        return float(families["process_resident_memory_bytes"].samples[0].value)
-    except (aiohttp.ClientError, KeyError):
-        return 0

@@ -14,7 +14,7 @@ from sqs_bench.paper.recording import entries, request, texts_of
 from sqs_bench.paper.rounds import ExpectedRounds
 from sqs_bench.paper.scoring import score
 from sqs_bench.paper.study import OUR_BITS, Study
-from sqs_bench.replay.pass_time import PassTime
+from sqs_bench.pass_time import PassTime
 from sqs_bench.rig import LinkedEdge, Rig, assemble
 from sqs_bench.summary import Estimate, estimate, per
 from sqs_core.model.decoder import Decoder

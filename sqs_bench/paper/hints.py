@@ -10,9 +10,9 @@ from edge_runtime.options import Options
 from sqs_bench.journal import Record
 from sqs_bench.paper.recording import Recording, request
 from sqs_bench.paper.scoring import DraftView
+from sqs_bench.pass_time import PassTime
 from sqs_bench.prompts import BenchPrompt
 from sqs_bench.replay.backend import ReplayBackend
-from sqs_bench.replay.pass_time import PassTime
 from sqs_bench.replay.trace import TOP, RecordedAnswer, Trace
 from sqs_bench.simulation.draft import SimulatedDraft
 from sqs_bench.simulation.run import Simulation

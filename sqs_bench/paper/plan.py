@@ -8,8 +8,8 @@ from typing import Any
 from edge_runtime import defaults
 from edge_runtime.drafting.timing import FRAME_OVERHEAD, Timing
 from sqs_bench.links import Profile
+from sqs_bench.pass_time import PassTime
 from sqs_bench.prompts import BenchPrompt
-from sqs_bench.replay.pass_time import PassTime
 from sqs_bench.rig import Pair
 
 QS = "QS"

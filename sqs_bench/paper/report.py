@@ -13,7 +13,7 @@ from sqs_bench.report import BenchmarkReport, Section
 from sqs_bench.summary import Estimate, estimate
 from sqs_core.model.store import obtain
 
-_Row = dict[str, str]
+_TableRow = dict[str, str]
 
 
 def report(study: Study, checked: Sequence[Checked]) -> BenchmarkReport:
@@ -49,12 +49,12 @@ def report(study: Study, checked: Sequence[Checked]) -> BenchmarkReport:
     return BenchmarkReport("The paper's experiments", facts, sections, data, _advice(cells))
 
 
-def _claim_row(claim: Claim) -> _Row:
+def _claim_row(claim: Claim) -> _TableRow:
     about = {"claim": claim.claim, "link": claim.link, "with": claim.coding, "settings": " : ".join(claim.settings)}
     return about | {"ratio": f"{claim.ratio:.3f}", "verdict": claim.verdict}
 
 
-def _check_row(checked: Checked) -> _Row:
+def _check_row(checked: Checked) -> _TableRow:
     case = checked.case
     costs = checked.costs
     return {
@@ -67,8 +67,8 @@ def _check_row(checked: Checked) -> _Row:
     }
 
 
-def _hints_table(cells: Sequence[Cell]) -> list[_Row]:
-    rows: dict[float, _Row] = {}
+def _hints_table(cells: Sequence[Cell]) -> list[_TableRow]:
+    rows: dict[float, _TableRow] = {}
     for cell in cells:
         row = rows.setdefault(cell.link.up_kbit, {"uplink, kbit/s": f"{cell.link.up_kbit:g}"})
         row[f"T = {cell.temperature:g}"] = f"{cell.hints_lead:.2f}"
@@ -85,7 +85,7 @@ def _advice(cells: Sequence[Cell]) -> str:
     )
 
 
-def _settings_table(study: Study) -> Iterator[_Row]:
+def _settings_table(study: Study) -> Iterator[_TableRow]:
     for setting in study.plan.settings:
         row = {"setting": setting.name}
         for t in study.plan.temperatures:
@@ -98,7 +98,7 @@ def _mean(values: Grid) -> Estimate:
     return estimate([{"sum": row.sum(), "count": len(row)} for row in values], "sum", "count")
 
 
-def _theorem_1(study: Study) -> Iterator[_Row]:
+def _theorem_1(study: Study) -> Iterator[_TableRow]:
     plan = study.plan
     for setting in (plan.family(K_SQS)[0], plan.family(C_SQS)[-1]):
         for t in plan.temperatures:
@@ -115,7 +115,7 @@ def _theorem_1(study: Study) -> Iterator[_Row]:
             }
 
 
-def _theorem_2(study: Study) -> Iterator[_Row]:
+def _theorem_2(study: Study) -> Iterator[_TableRow]:
     plan = study.plan
     if not plan.eta:
         return

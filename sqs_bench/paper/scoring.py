@@ -28,7 +28,7 @@ _REFILLS = 4
 
 
 @dataclass(frozen=True)
-class Scores:
+class SettingScores:
     """One setting on one recording."""
 
     accepted: Grid  # Given that the text has x here, P(a drafted token was accepted) = min(1, q̂(x)/p(x)).
@@ -51,7 +51,7 @@ class DraftView:
 
 async def score(
     decoder: Decoder, recording: Recording, settings: Sequence[Setting]
-) -> tuple[DraftView, dict[Setting, Scores]]:
+) -> tuple[DraftView, dict[Setting, SettingScores]]:
     """Each prompt meets a new sparsifier, as a request does, except in the family that carries β on."""
     texts = recording.texts
     length = texts.tokens.shape[1]
@@ -82,12 +82,14 @@ async def score(
         foreseen = [token in list(ranked)[:_FORESEEN] for token, ranked in zip(answer, guesses, strict=True)]
         views.append((mismatch, foreseen, *likeliest))
         await asyncio.sleep(0)  # Ctrl-C is taken here.
-    scores = {setting: Scores(*np.array(rows).T.reshape(-1, *texts.tokens.shape)) for setting, rows in figures.items()}
+    scores = {
+        setting: SettingScores(*np.array(rows).T.reshape(-1, *texts.tokens.shape)) for setting, rows in figures.items()
+    }
     return DraftView(*map(np.array, zip(*views, strict=True))), scores
 
 
 def score_position(sparsifier: Sparsifier, resolution: int, q: Floats, p: Floats, token: int) -> tuple[float, ...]:
-    """The fields of `Scores`, where the target drew `token` from p."""
+    """The fields of `SettingScores`, where the target drew `token` from p."""
     kept = checked_select(sparsifier, q)
     sparsifier.commit(1)
     sparsifier.rollback()

@@ -13,7 +13,7 @@ from sqs_bench.paper import hints
 from sqs_bench.paper.plan import OWN, Setting, StudyPlan
 from sqs_bench.paper.recording import Recording, record
 from sqs_bench.paper.rounds import ExpectedRounds, Latency
-from sqs_bench.paper.scoring import DraftView, Scores, score
+from sqs_bench.paper.scoring import DraftView, SettingScores, score
 from sqs_bench.summary import Runs
 from sqs_core.model.decoder import Decoder
 from sqs_core.model.store import obtain
@@ -29,7 +29,7 @@ class Study:
     plan: StudyPlan
     recordings: Mapping[float, Recording]  # By temperature, as are the next three.
     views: dict[float, DraftView] = field(default_factory=dict)
-    scores: dict[tuple[Setting, float], Scores] = field(default_factory=dict)
+    scores: dict[tuple[Setting, float], SettingScores] = field(default_factory=dict)
     hints: dict[tuple[float, Profile], Runs] = field(default_factory=dict)
     _latencies: dict[tuple[Setting, float, str, Profile], Latency] = field(default_factory=dict)
 
@@ -78,7 +78,7 @@ async def conduct(plan: StudyPlan, journal: Journal) -> Study:
                 if setting in names:
                     journal[names[setting]] = journal.save_arrays(vars(own))
         study.views[t] = DraftView(**journal.arrays(view_name))
-        study.scores |= {(setting, t): Scores(**journal.arrays(name)) for setting, name in names.items()}
+        study.scores |= {(setting, t): SettingScores(**journal.arrays(name)) for setting, name in names.items()}
     await _simulate_hints(study, journal)
     return study
 

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 from cloud_verifier.backends import Backend, Rows, identity
 from edge_runtime.options import Options
 from edge_runtime.text.answer import AnswerFormat
-from sqs_bench.replay.pass_time import PassTime
+from sqs_bench.pass_time import PassTime
 from sqs_bench.replay.trace import RecordedAnswer, Trace
 from sqs_core.method.noise import mix, position_keys
 from sqs_core.method.sampling import Floats, Ids, Sampling

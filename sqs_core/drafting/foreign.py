@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from sqs_core.drafting.model import DraftFeed, Scores
 from sqs_core.drafting.translation import WINDOW, Translation
 from sqs_core.drafting.tree import Node, Tree
 from sqs_core.method.noise import text_hash
@@ -73,6 +74,10 @@ class ForeignTree(Tree):
         return self._own.size
 
     @property
+    def unread(self) -> int:
+        return self._own.unread
+
+    @property
     def backlog(self) -> int:
         return self._own.backlog
 
@@ -100,21 +105,24 @@ class ForeignTree(Tree):
         longest = root.settled.length + self._translation.bound(root.tail, [above.token for above in node.path()])
         return longest < room or self._place(node).settled.length < room
 
-    def expand(self, leaves: Sequence[Node]) -> list[Node]:
+    def feed(self, leaves: Sequence[Node]) -> DraftFeed | None:
         if self.retired:
-            return []
-        expanded = []
-        with self.guarded():
-            lines = (reversed([self.root, *leaf.path()]) for leaf in leaves)
-            places = {node: self._place(node) for line in lines for node in line if node.logits is None}
-            if unscored := [place.leaf for place in places.values() if place.leaf.logits is None]:
-                self._own.expand(unscored)
-            for node in sorted(places, key=lambda node: node.length):
-                if places[node].leaf.logits is not None:
-                    self._translate(node, places[node])
-                    expanded.append(node)
+            return None
+        lines = (reversed([self.root, *leaf.path()]) for leaf in leaves)
+        self._scoring = list(dict.fromkeys(node for line in lines for node in line if node.logits is None))
+        unscored = [leaf for node in self._scoring if (leaf := self._place(node).leaf).logits is None]
+        return self._own.feed(unscored) if unscored else None
+
+    def absorb(self, scores: Scores | None) -> list[Node]:
+        self._own.absorb(scores)
+        scoring, self._scoring = self._scoring, []
+        fresh = [
+            node for node in sorted(scoring, key=lambda node: node.length) if self._place(node).leaf.logits is not None
+        ]
+        for node in fresh:
+            self._translate(node, self._place(node))
         self._share_failure()
-        return expanded
+        return fresh
 
     def _translate(self, node: Node, place: _Place) -> None:
         leaf = place.leaf

@@ -8,7 +8,7 @@ from sqs_core.method.noise import gumbel
 from sqs_core.method.sampling import Floats, Sampling
 from sqs_core.model.shortlist import Shortlist
 
-_GUESSES = 6
+_GUESSES = 10
 _LOGIT_ERROR = 1.0  # How far the target's logits stray from the draft's.
 _NOISE_WEIGHT = 0.85  # A target is surer than its draft, so the noise decides less than the draft's logits suggest.
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from copy import copy
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,12 +18,13 @@ if TYPE_CHECKING:
     from sqs_core.model.hinting import HintDecoder
 
 Visible = NDArray[np.bool_] | None
+Scores = Floats | Shortlist  # For each scored row, all logits or only the largest.
 
 
 class DraftModel(Protocol):
     masks: bool  # Whether `run` can take `visible`.
 
-    def run(self, tokens: Sequence[int], scored: int, repeatable: bool, visible: Visible) -> Floats | Shortlist:
+    def run(self, tokens: Sequence[int], scored: int, repeatable: bool, visible: Visible) -> Scores:
         """As `Decoder.run`. A model for hints gives only each row's likeliest tokens."""
 
     def keep(self, start: int, slots: Sequence[int]) -> None:
@@ -33,6 +34,34 @@ class DraftModel(Protocol):
         """As `Cache.fork`."""
 
     def cache_bytes(self, length: int) -> int: ...
+
+
+class DraftFeed(NamedTuple):
+    """One tree's share of a step: the end of its committed text, and then nodes under that."""
+
+    model: DraftModel
+    tokens: Sequence[int]
+    scored: int  # How many of the last of them need logits.
+    repeatable: bool
+    trunk: int  # The length of the committed text in the cache, once these have run.
+    end: int  # And that of the whole cache.
+    paths: Sequence[Sequence[int]] = ()  # For each node, the slots past the trunk that it sees. Its own is the last.
+
+    def run(self) -> Scores:
+        return self.model.run(self.tokens, self.scored, self.repeatable, self._visible())
+
+    def _visible(self) -> Visible:
+        """None where the cache is one chain, so that the causal mask is all that is needed."""
+        if not self.paths or len(self.paths[-1]) == self.end - self.trunk:
+            return None
+        count = len(self.tokens)
+        visible = np.zeros((count, self.end), np.bool_)
+        for row in range(count - len(self.paths)):
+            visible[row, : self.end - count + row + 1] = True
+        visible[count - len(self.paths) :, : self.trunk] = True
+        rows = [row for row, path in enumerate(self.paths, count - len(self.paths)) for _ in path]
+        visible[rows, [slot for path in self.paths for slot in path]] = True
+        return visible
 
 
 class _CachedDraft(DraftModel):

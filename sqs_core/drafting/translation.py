@@ -7,15 +7,25 @@ from itertools import accumulate, pairwise
 import numpy as np
 from tokenizers import Tokenizer
 
+from sqs_core.errors import ModelError
 from sqs_core.method.sampling import Floats, Ids
 from sqs_core.model.shortlist import Shortlist
-from sqs_core.vocabulary import BYTE_LEVEL, SPACE, Vocabulary, control_tokens, is_byte_level, spellings
+from sqs_core.vocabulary import BYTE_LEVEL, SPACE, Vocabulary, control_tokens, coverage, is_byte_level, spellings
 
 WINDOW = 4  # Own tokens at the end of a text that the next token may split anew. A character has at most 4 bytes.
 
+_MIN_COVERAGE = 0.5  # Below it a draft is right less often than the verifier's own hints are.
 _NOWHERE = -1
 _FLOOR = 1e-30  # The weight of a token that the draft cannot propose. A bias or a grammar may yet call for it.
 _LETTERS = {byte: letter for letter, byte in BYTE_LEVEL.items()}
+
+
+def check_coverage(draft: str, tokenizer: Tokenizer, target: str, theirs: Tokenizer) -> None:
+    if (share := coverage(tokenizer, theirs)) < _MIN_COVERAGE:
+        raise ModelError(
+            f"{draft} cannot draft for {target}, as it has only {share:.0%} of the target's tokens in a sample of "
+            "text: take the smallest model of the target's family"
+        )
 
 
 class _Lexicon:

@@ -11,9 +11,8 @@ from dataclasses import dataclass, field
 from itertools import count
 
 import numpy as np
-from numpy.typing import NDArray
 
-from sqs_core.drafting.model import DraftModel
+from sqs_core.drafting.model import DraftFeed, DraftModel, Scores
 from sqs_core.grammar import Matcher, allowed_ids, apply_mask, only_token
 from sqs_core.method.noise import text_hash
 from sqs_core.method.sampling import Floats, Ids, penalise
@@ -68,7 +67,8 @@ def _dismantle(node: Node) -> None:
 class Tree:
     """It outlives a request, so that the next one can keep the prefix that they share."""
 
-    def __init__(self, opening: Open, context: int) -> None:
+    def __init__(self, opening: Open, context: int, chunk: int | None = None) -> None:
+        """`chunk` is the most text that a step reads, in place of sizes that suit an edge."""
         self.opening = opening
         self.context = context
         self.model: DraftModel | None = None  # The pool gives it one before its first step.
@@ -80,20 +80,27 @@ class Tree:
         self._trunk = 0  # How many of the tokens are cached.
         self._slots: dict[Node, int] = {}  # The cached nodes, in order. There are none until the trunk is whole.
         self._repeatable = True
+        self._chunk = chunk
+        self._scoring: list[Node] = []  # Those whose logits the step under way will give.
 
     @property
     def size(self) -> int:
         return len(self._slots)
 
     @property
+    def unread(self) -> int:
+        """The committed tokens that are not in the cache."""
+        return len(self.tokens) - self._trunk
+
+    @property
     def backlog(self) -> int:
         """The committed tokens that the next step will run."""
-        return min(len(self.tokens) - self._trunk, _CHUNK if self._trunk else _FIRST_CHUNK)
+        return min(self.unread, self._chunk or (_CHUNK if self._trunk else _FIRST_CHUNK))
 
     @property
     def prefilling(self) -> bool:
         """Whether the next step will only read the text, and give no logits."""
-        return len(self.tokens) - self._trunk > self.backlog
+        return self.unread > self.backlog
 
     def shared(self, tokens: Sequence[int], repeatable: bool) -> int:
         """How many of a text's tokens its cache would save. The last is always run, for its logits."""
@@ -178,33 +185,49 @@ class Tree:
     def expand(self, leaves: Sequence[Node]) -> list[Node]:
         """Run one step, and return the nodes that it gave logits. A long backlog comes first, a chunk at a time."""
         with self.guarded():
-            return self._expand(self.model, leaves) if self.model else []
+            feed = self.feed(leaves)
+            return self.absorb(feed.run() if feed else None)
         return []
 
-    def _expand(self, model: DraftModel, leaves: Sequence[Node]) -> list[Node]:
-        pending = self.tokens[self._trunk :]
+    def feed(self, leaves: Sequence[Node]) -> DraftFeed | None:
+        """The first half of `expand`, for a caller that runs several trees in one step. `absorb` must follow."""
+        if (model := self.model) is None:
+            return None
+        pending = self.tokens[self._trunk : self._trunk + self.backlog]
         if self.prefilling:
-            model.run(pending[: self.backlog], 0, self._repeatable, None)
-            self._trunk += self.backlog
-            return []
-        rows = list(dict.fromkeys(node for leaf in leaves for node in leaf.path() if node not in self._slots))
+            self._trunk += len(pending)
+            return DraftFeed(model, pending, 0, self._repeatable, self._trunk, self._trunk)
+        paths = [leaf.path() for leaf in leaves]
+        rows = list(dict.fromkeys([node for path in paths for node in path if node not in self._slots]))
         branches = model.masks and not self._repeatable  # Masked rows are not bit-identical to plain ones.
         if not branches or len(self.tokens) + len(self._slots) + len(rows) > self.context:
-            path = leaves[0].path()
-            self._keep([], [node for node in path if node in self._slots])
-            rows = [node for node in path if node not in self._slots]
+            self._keep([], [node for node in paths[0] if node in self._slots])
+            rows = [node for node in paths[0] if node not in self._slots]
+        slots = self._slots
+        self._trunk = trunk = len(self.tokens)
         for node in rows:
-            self._slots[node] = len(self.tokens) + len(self._slots)
-        scored = [self.root, *rows] if pending else rows
+            slots[node] = trunk + len(slots)
+        self._scoring = [self.root, *rows] if pending else rows
         fed = pending + [node.token for node in rows]
-        scores = model.run(fed, len(scored), self._repeatable, self._visible(len(pending), rows))
-        self._trunk = len(self.tokens)
-        ids = scores.ids if isinstance(scores, Shortlist) else [None] * len(scored)
-        logits = scores.logits if isinstance(scores, Shortlist) else scores
-        fresh = [each for each in zip(scored, ids, logits, strict=True) if each[0].logits is None]
-        for each in fresh:
-            self._score(*each)
-        return [each[0] for each in fresh]
+        seen = [[slots[above] for above in node.path()] for node in rows]
+        return (
+            DraftFeed(model, fed, len(self._scoring), self._repeatable, trunk, trunk + len(slots), seen)
+            if fed
+            else None
+        )
+
+    def absorb(self, scores: Scores | None) -> list[Node]:
+        """Take in what the model made of `feed`, and return the nodes that had no logits before."""
+        scoring, self._scoring = self._scoring, []
+        if scores is None or not scoring:
+            return []
+        all_ids, all_logits = scores if isinstance(scores, Shortlist) else ([None] * len(scoring), scores)
+        fresh = []
+        for node, ids, logits in zip(scoring, all_ids, all_logits, strict=True):
+            if node.logits is None:
+                self._score(node, ids, logits)
+                fresh.append(node)
+        return fresh
 
     def _score(self, node: Node, ids: Ids | None, logits: Floats) -> None:
         node.ids = ids
@@ -239,15 +262,3 @@ class Tree:
                 self.model.keep(self._trunk, [self._slots[node] for node in (*joined, *nodes)])
         self._trunk += len(joined)
         self._slots = {node: slot for slot, node in enumerate(nodes, self._trunk)}
-
-    def _visible(self, pending: int, rows: Sequence[Node]) -> NDArray[np.bool_] | None:
-        """None where the cache is one chain, so that the causal mask is all that is needed."""
-        if not rows or rows[-1].length == len(self.tokens) + len(self._slots):
-            return None
-        total = len(self.tokens) + len(self._slots)
-        count = pending + len(rows)
-        visible = np.tri(count, total, total - count, dtype=np.bool_)
-        visible[pending:, len(self.tokens) :] = False
-        for row, node in enumerate(rows, pending):
-            visible[row, [self._slots[above] for above in node.path()]] = True
-        return visible

@@ -22,6 +22,7 @@ class Codec:
     vocabulary: int
     resolution: int = 1
     logprobs: int | None = None
+    full_stats: bool = False
 
     @property
     def token_bits(self) -> int:
@@ -114,6 +115,8 @@ class Codec:
         writer.write_many(message.tokens, self.token_bits)
         writer.write_many(message.sources, _SOURCE_BITS)
         self._write_logprobs(writer, message.logprobs)
+        if self.full_stats:
+            writer.write(message.draft_us, 24)
 
     def _read_tokens(self, reader: BitReader) -> m.Tokens:
         finish = m.Finish(reader.read_below(len(m.Finish), "the finish"))
@@ -123,7 +126,9 @@ class Codec:
         frames = reader.read(8)
         tokens = tuple(self._read_token(reader) for _ in range(count))
         sources = tuple(m.Source(reader.read(_SOURCE_BITS)) for _ in range(count - 1))
-        return m.Tokens(tokens, taken, frames, held_ms, finish, sources, self._read_logprobs(reader, count))
+        logprobs = self._read_logprobs(reader, count)
+        draft_us = reader.read(24) if self.full_stats else 0
+        return m.Tokens(tokens, taken, frames, held_ms, finish, sources, logprobs, draft_us)
 
     def _write_logprobs(self, writer: BitWriter, entries: Sequence[m.TokenLogprobs]) -> None:
         for entry in entries:

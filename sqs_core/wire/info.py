@@ -21,11 +21,12 @@ class Info:
     target: str  # 16 hex digits.
     vocabulary: Vocabulary
     sampling: Mapping[str, float] = field(default_factory=dict)  # The checkpoint's own, by the names of `Sampling`.
+    draft: str = ""  # The name of the verifier's own draft, if it has one.
     protocol_versions: tuple[int, ...] = (VERSION,)
     limits: Mapping[str, float] = field(default_factory=dict)
     tokenizer_sha256: str = ""  # Of the body of GET /v1/tokenizer.
     digest: str = ""  # 16 hex digits, which change with anything here that shapes an edge's request or its result.
-    features: tuple[str, ...] = ()  # What an Open may ask for ("grammar", "logprobs", "any_source"), and "forget".
+    features: tuple[str, ...] = ()  # What an Open may ask for ("grammar", "logprobs", "full_stats"), and "forget".
 
     @property
     def longest_prompt(self) -> int:
@@ -60,6 +61,7 @@ class Info:
             target=f"{int(fields['target'], 16) % 2**64:016x}",
             vocabulary=Vocabulary.from_json(fields["vocabulary"]),
             sampling=dict(fields.get("sampling", {})),
+            draft=str(fields.get("draft", "")),
             protocol_versions=tuple(map(int, fields["protocol_versions"])),
             limits=dict(fields["limits"]),
             tokenizer_sha256=bytes.fromhex(fields.get("tokenizer_sha256", "")).hex(),

@@ -21,6 +21,7 @@ MAX_HINTS = 64  # In a frame.
 HINT_MEMORY = 255  # How far back a hint's parent may lie.
 CONFIDENCES = 16
 MAX_HELD_MS = 1023
+MAX_DRAFT_US = 2**24 - 1
 MAX_REASON = 1024  # Bytes.
 
 
@@ -73,7 +74,7 @@ class Open:
     digest: int = 0  # `Info.digest` as the edge knows it, or 0 for no check.
     scope: int = 0  # Requests of one key share caches and hint memory only within a scope. 0 is the socket's own.
     cloud_hints: bool = False  # Whether the verifier may add hints of its own to a stream.
-    any_source: bool = False  # Whether the edge reads every `Source`. If not, those past GRAMMAR are sent as ROWS.
+    full_stats: bool = False  # Whether `Tokens` has `draft_us`, and sources past GRAMMAR. If not, those go as ROWS.
     grammar: str = ""  # In llguidance's Lark. It holds for the tokens after the prompt.
     logprobs: int | None = None  # Report each token's log-probability, and this many of the likeliest tokens.
 
@@ -153,6 +154,7 @@ class Tokens:
     finish: Finish = Finish.NO
     sources: tuple[Source, ...] = ()  # Of each token but the last, which the pass drew.
     logprobs: tuple[TokenLogprobs, ...] = ()  # Of each token, if the Open asked.
+    draft_us: int = 0  # What the steps of the verifier's draft took that served this pass.
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ _CLOUD_HINTS = 1
 _SCOPE = 2
 _GRAMMAR = 4
 _LOGPROBS = 8
-_ANY_SOURCE = 16
+_FULL_STATS = 16
 
 
 def write_open(writer: BitWriter, message: m.Open) -> None:
@@ -60,7 +60,7 @@ def read_open(reader: BitReader) -> m.Open:
 
 
 def _write_features(writer: BitWriter, message: m.Open) -> None:
-    features = _CLOUD_HINTS * message.cloud_hints | _SCOPE * bool(message.scope) | _ANY_SOURCE * message.any_source
+    features = _CLOUD_HINTS * message.cloud_hints | _SCOPE * bool(message.scope) | _FULL_STATS * message.full_stats
     features |= _GRAMMAR * bool(message.grammar) | _LOGPROBS * (message.logprobs is not None)
     writer.write(features, 8)
     if message.scope:
@@ -73,9 +73,9 @@ def _write_features(writer: BitWriter, message: m.Open) -> None:
 
 
 def _read_features(reader: BitReader) -> dict[str, Any]:
-    if (features := reader.read(8)) > _CLOUD_HINTS | _SCOPE | _GRAMMAR | _LOGPROBS | _ANY_SOURCE:
+    if (features := reader.read(8)) > _CLOUD_HINTS | _SCOPE | _GRAMMAR | _LOGPROBS | _FULL_STATS:
         raise ProtocolError(Code.INVALID_REQUEST, "the request needs a newer feature: upgrade sqs-sd on the verifier")
-    fields: dict[str, Any] = {"cloud_hints": bool(features & _CLOUD_HINTS), "any_source": bool(features & _ANY_SOURCE)}
+    fields: dict[str, Any] = {"cloud_hints": bool(features & _CLOUD_HINTS), "full_stats": bool(features & _FULL_STATS)}
     if features & _SCOPE:
         fields["scope"] = reader.read_within(64, 1, 2**64 - 1, "the scope")
     if features & _GRAMMAR:

@@ -14,9 +14,9 @@ from cloud_verifier.backends import BackendOptions, Rows, chain
 from edge_runtime import AsyncClient, Client, InputError, ProtocolError
 from parts.running import Gated, emulated, process, refused, run, serving, succeeded
 from sqs_bench.commands.compare import compare
+from sqs_bench.pass_time import PassTime
 from sqs_bench.prompts import BenchPrompt
 from sqs_bench.replay.backend import ReplayBackend
-from sqs_bench.replay.pass_time import PassTime
 from sqs_bench.replay.recording import record
 from sqs_bench.replay.trace import TOP, read_trace
 from sqs_bench.rig import measure

@@ -32,9 +32,9 @@ def answer(pair, sources, **changes):
 
 
 def test_a_source_in_one_file_earns_tokens_and_changes_none(pair, counting):
-    tokens, earned = answer(pair, VERIFIER_SOURCES, any_source=True)
+    tokens, earned = answer(pair, VERIFIER_SOURCES, full_stats=True)
     assert tokens == list(range(10, 70)) and not earned
-    same, earned = answer(pair, (*VERIFIER_SOURCES, counting), any_source=True)
+    same, earned = answer(pair, (*VERIFIER_SOURCES, counting), full_stats=True)
     assert same == tokens and set(earned) == {Source.OTHER} and earned.total() > 30
 
 

@@ -14,9 +14,9 @@ from edge_runtime import Client, LinkError
 from edge_runtime.cli import checks
 from parts.running import serving
 from parts.shapes import assert_shaped
+from sqs_bench.pass_time import PassTime
 from sqs_bench.prompts import read_all_prompts
 from sqs_bench.replay.backend import ReplayBackend
-from sqs_bench.replay.pass_time import PassTime
 from sqs_bench.replay.trace import read_trace
 from sqs_core.method import noise
 from sqs_core.model.bundle import MANIFEST, Bundle

@@ -115,7 +115,7 @@ _FRAMES = {
         [(0x83, 8), (0, 2), (32, 6), (4, 6), (1023, 10), (255, 8), (1, 10), (2, 10), (3, 10), (4, 10),
          (1, 3), (3, 3), (4, 3)],
     ),
-    "Open that reads any source": (_OPEN | {"any_source": True}, [*_HEAD, (0, 64), (0b10000, 8), *_PROMPT]),
+    "Open that reads any source": (_OPEN | {"full_stats": True}, [*_HEAD, (0, 64), (0b10000, 8), *_PROMPT]),
     "Tokens for an edge that reads any source": (
         {"taken": 2, "tokens": (1, 2, 3), "sources": ("server_draft", "other")},
         [(0x83, 8), (0, 2), (2, 6), (3, 6), (0, 10), (0, 8), (1, 10), (2, 10), (3, 10), (6, 3), (7, 3)],

@@ -2,10 +2,12 @@
 
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 import aiohttp
 
+from cloud_verifier.engine.engine import Engine
 from cloud_verifier.engine.hints.sources import VERIFIER_SOURCES
 from cloud_verifier.serving.limits import Limits
 from cloud_verifier.serving.server import Verifier
@@ -62,7 +64,7 @@ class Peer:
 
     def passes(self, opening):
         """Send `opening`, and return what follows its Ready."""
-        self.codec = replace(self.codec, logprobs=opening.logprobs)
+        self.codec = replace(self.codec, logprobs=opening.logprobs, full_stats=opening.full_stats)
         self.send(opening)
         return [message for message in self.answer() if not isinstance(message, m.Ready)]
 
@@ -76,14 +78,14 @@ class Peer:
 
 
 @contextmanager
-def verifier(backend, sources=VERIFIER_SOURCES, **limits):
+def verifier(backend, sources=VERIFIER_SOURCES, make_draft=lambda _: None, **limits):
     with background() as there:
-        served = Verifier(Limits(**limits), Keys(["a", "b"]))
+        served = Verifier(Limits(**limits), Keys(["a", "b"]), make_engine=partial(Engine, sources=sources))
 
         async def start():
             url = await there.stack.enter_async_context(listening(served.app, "127.0.0.1", 0))
             there.stack.push_async_callback(served.stop)
-            return url, await served.load(lambda: backend, sources)
+            return url, await served.load(lambda: backend, make_draft)
 
         url, info = there.call(start())
         ids = iter(range(1, 10**6))

@@ -108,14 +108,14 @@ def background():
 
 
 @contextmanager
-def serving(backend, keys=(), tls=None, port=0, no_auth=False, **limits):
+def serving(backend, keys=(), tls=None, port=0, no_auth=False, make_draft=lambda _: None, **limits):
     """A verifier on a thread. Yields its URL."""
     with background() as there:
 
         async def start():
             verifier = Verifier(Limits(**limits), Keys(keys), no_auth)
             url = await there.stack.enter_async_context(listening(verifier.app, "127.0.0.1", port, tls))
-            await verifier.load(lambda: backend)
+            await verifier.load(lambda: backend, make_draft)
             there.stack.push_async_callback(verifier.stop)
             return url
 

@@ -1,14 +1,14 @@
 """One request's hints from any number of sources, as one tree."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cache, reduce
 from typing import Any
 
 from cloud_verifier.engine.hints.memory import ScopeMemory
 from cloud_verifier.engine.hints.odds import Odds
-from cloud_verifier.engine.hints.ranking import Children, HintTree
+from cloud_verifier.engine.hints.ranking import MIN_PROBABILITY, Children, HintTree
 from cloud_verifier.engine.hints.source import TAIL, Evidence, Forecast, HintSource, Prefix, RowTop, tail_of
 from sqs_core.method.noise import GAMMA, mix
 from sqs_core.method.sampling import Sampling
@@ -18,16 +18,20 @@ _DECISIVE_ODDS = 12  # Skip weak evidence once some is this strong, such as a lo
 _NOISE_BITS = 10  # The high bits of a token's hash that stand for its noise.
 _NOISE_WEIGHT = 0.35  # For each unit of temperature, up to 1.
 _MAX_NOISE_FACTOR = 1.7  # Few tokens gain more than this from their noise, so those further behind are not hashed.
-_MAX_FORECAST = 0.93  # However sure a draft is, a long match may still outweigh it.
+_MAX_FORECAST = 0.98
 
 
 @dataclass(eq=False, slots=True)
 class _HintNode(Prefix):
     states: list[Any]  # For each source.
     children: dict[int, "_HintNode"]
-    evidence: list[Evidence] | None = None  # This and the next two are set when its children are first ranked.
-    from_evidence: Collection[int] = ()  # The tokens that would have been offered with no forecast.
+    evidence: list[Evidence] | None = None  # This and the rest are set when its children are first ranked.
+    scores: dict[int, float] = field(init=False)  # The odds of each token by the evidence alone,
+    total: float = 1.0  # those of all outcomes,
+    min_score: float = 0.0  # and those that would have got a row.
+    decisive: bool = False
     forecasts: Sequence[tuple[int, Forecast]] = ()  # Each after the index of its source.
+    merged: list[tuple[float, int]] | None = None  # Each child after its probability, until a forecast changes.
 
 
 class Mixture:
@@ -35,6 +39,8 @@ class Mixture:
         self, sources: Sequence[HintSource], text: Sequence[int], sampling: Sampling, memory: ScopeMemory
     ) -> None:
         self.sources = sources
+        self._witnesses = _overriding("evidence", sources)
+        self._forecasters = _overriding("forecast", sources)
         self._memory = memory
         self._odds = memory.table(Odds)
         weight = 0 if sampling.top_k == 1 else round(_NOISE_WEIGHT * min(sampling.temperature, 1), 2)
@@ -49,6 +55,17 @@ class Mixture:
         self._keys = keys
         self._use_weak_evidence = use_weak_evidence
         return HintTree(self._root, self._child, self._children, max_hints, branching)
+
+    def refresh(self, changed: Iterable[Sequence[int]] | None = None) -> None:
+        """The forecasts after these guesses have changed, or by default any may have."""
+        if changed is None:
+            nodes = [self._root]
+            for node in nodes:
+                nodes += node.children.values()
+        else:
+            nodes = [reduce(self._child, guesses, self._root) for guesses in changed]
+        for node in nodes:
+            node.merged = None
 
     def commit(self, tokens: Sequence[int], tops: Sequence[RowTop]) -> tuple[Source, ...]:
         """Move the root down, and return the source of each token but the last, which no row had guessed."""
@@ -81,11 +98,11 @@ class Mixture:
 
     def _credit(self, node: _HintNode, token: int) -> Source:
         """A draft is credited only with what the evidence, which costs no model step, would not have offered."""
-        if node.evidence and token in node.from_evidence:
+        if node.evidence and node.scores.get(token, 0.0) >= node.min_score:
             strongest = max(node.evidence, key=lambda each: self._odds[each[0]] * each[1].get(token, 0) / each[2])
             return strongest[0].source
-        named = (index for index, (probabilities, _) in node.forecasts if token in probabilities)
-        return self.sources[next(named, 0)].credit
+        best = max(node.forecasts, key=lambda each: each[1][0].get(token, 0) * each[1][1], default=(0, None))
+        return self.sources[best[0]].credit
 
     def _child(self, parent: _HintNode, token: int) -> _HintNode:
         if (node := parent.children.get(token)) is None:
@@ -93,53 +110,66 @@ class Mixture:
         return node
 
     def _follow(self, parent: _HintNode, token: int) -> _HintNode:
-        node = _HintNode((token, *parent.tail[: TAIL - 1]), parent.length + 1, [], {})
-        for source, state in zip(self.sources, parent.states, strict=True):
-            node.states.append(source.follow(state, node))
+        node = _HintNode((token, *parent.tail[: TAIL - 1]), parent.length + 1, parent.states, {})
+        node.states = [source.follow(state, node) for source, state in zip(self.sources, parent.states, strict=False)]
         return node
 
     def _children(self, node: _HintNode, min_probability: float, branching: bool) -> Children:
-        if node.evidence is None:
-            node.evidence = self._gather(node, min_probability)
-        scores, total = self._scores(node.evidence, self._keys[node.length - self._root.length], min_probability)
-        node.from_evidence = [token for token, score in scores.items() if score >= min_probability * total]
-        node.forecasts = forecasts = []
-        for index, source in enumerate(self.sources):
-            if forecast := source.forecast(node.states[index], node):
-                forecasts.append((index, forecast))
-                total += _add_forecast(scores, *forecast)
-        children = [(score / total, token) for token, score in scores.items()]
+        if (children := node.merged) is None:
+            children = node.merged = self._merge(node, min_probability)
         if branching or len(children) < 2:
             return children
         likely = [child for child in children if child[0] >= min_probability]
         return [max(likely, key=lambda child: child[0] * (1 + self._outlook(node, child[1])))] if likely else ()
 
-    def _gather(self, node: _HintNode, min_probability: float) -> list[Evidence]:
-        gathered = []
-        weak = self._use_weak_evidence
-        for source, state in zip(self.sources, node.states, strict=True):
-            for evidence in source.evidence(state, node, min_probability, weak):
-                gathered.append(evidence)
-                weak = weak and evidence[0].odds < _DECISIVE_ODDS
-        return gathered
+    def _merge(self, node: _HintNode, min_probability: float) -> list[tuple[float, int]]:
+        """A forecast knows more than any but decisive evidence, so the evidence shares only what it leaves open."""
+        if node.evidence is None:
+            self._weigh_evidence(node, min_probability)
+        scores = node.scores
+        total = node.total
+        node.forecasts = forecasts = []
+        for index, source in self._forecasters:
+            if forecast := source.forecast(node.states[index], node):
+                forecasts.append((index, forecast))
+                probabilities, trust = forecast
+                stated = sum(probabilities.values())
+                believed = min(stated * trust, _MAX_FORECAST)
+                odds = believed / (1 - believed)
+                odds = min(odds, _DECISIVE_ODDS) if node.decisive else odds * node.total
+                total += odds
+                scale = odds / stated
+                scores = scores | {token: scores.get(token, 0.0) + p * scale for token, p in probabilities.items()}
+        least = MIN_PROBABILITY * total
+        return [(score / total, token) for token, score in scores.items() if score >= least]
 
-    def _scores(self, evidence: Sequence[Evidence], key: int, min_probability: float) -> tuple[dict[int, float], float]:
-        """The odds of the tokens that may reach `min_probability`, given their noise, and of all outcomes."""
+    def _weigh_evidence(self, node: _HintNode, min_probability: float) -> None:
+        """Score the tokens that may reach `min_probability`, given their noise."""
+        node.evidence = gathered = []
         sums: dict[int, float] = {}
         total = 1.0
-        for kind, weights, weight in evidence:
-            total += (odds := self._odds[kind])
-            scale = odds / weight
-            for token, share in weights.items():
-                sums[token] = sums.get(token, 0.0) + share * scale
+        weak = self._use_weak_evidence
+        for index, source in self._witnesses:
+            for evidence in source.evidence(node.states[index], node, min_probability, weak):
+                gathered.append(evidence)
+                kind, weights, weight = evidence
+                if kind.odds >= _DECISIVE_ODDS:
+                    node.decisive = True
+                    weak = False
+                total += (odds := self._odds[kind])
+                scale = odds / weight
+                for token, share in weights.items():
+                    sums[token] = sums.get(token, 0.0) + share * scale
         enough = min_probability * total / _MAX_NOISE_FACTOR
+        key = self._keys[node.length - self._root.length] + GAMMA
         factors = self._noise_factors
-        scores = {}
+        node.scores = scores = {}
         for token, score in sums.items():
             if score >= enough:
-                scores[token] = noisy = score * factors[mix(key + (token + 1) * GAMMA) >> 64 - _NOISE_BITS]
+                scores[token] = noisy = score * factors[mix(key + token * GAMMA) >> 64 - _NOISE_BITS]
                 total += noisy - score
-        return scores, total
+        node.total = total
+        node.min_score = min_probability * total
 
     def _outlook(self, node: _HintNode, token: int) -> float:
         """The largest probability that a draft gives under a child. A chain must choose, so it looks this far ahead."""
@@ -152,15 +182,10 @@ class Mixture:
         return best
 
 
-def _add_forecast(scores: dict[int, float], probabilities: Mapping[int, float], trust: float) -> float:
-    """Add a forecast's odds to the scores of its tokens, and return those odds."""
-    stated = sum(probabilities.values())
-    believed = min(stated * trust, _MAX_FORECAST)
-    odds = believed / (1 - believed)
-    scale = odds / stated
-    for token, probability in probabilities.items():
-        scores[token] = scores.get(token, 0.0) + probability * scale
-    return odds
+def _overriding(method: str, sources: Sequence[HintSource]) -> list[tuple[int, HintSource]]:
+    """With their indices. Not asking the others saves time at every node."""
+    default = getattr(HintSource, method)
+    return [(index, source) for index, source in enumerate(sources) if getattr(type(source), method) is not default]
 
 
 @cache

@@ -2,16 +2,12 @@
 
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from cloud_verifier.engine.hints.memory import ScopeMemory
 from cloud_verifier.engine.hints.source import Forecast, HintSource, Prefix, RowTop
+from cloud_verifier.engine.hints.trust import Ending, Trust, borrowed_trust, endings
 from sqs_core.wire.messages import CONFIDENCES, HINT_MEMORY, Hints, Open, Prediction, Source
-
-_PRIOR_HITS = 8.0  # The weight of what is assumed of an edge before it has a record.
-_DECAY = 0.98  # How much of that record survives each scored token.
-_ANY = -1  # In place of a position or a token.
 
 
 class _Hinted(NamedTuple):
@@ -21,29 +17,8 @@ class _Hinted(NamedTuple):
     reach: float = 1.0  # The stated probability of the way here from the text as the edge knew it.
 
 
-@dataclass(slots=True)
-class Trust:
-    """Hits seen over the hits that a draft's probabilities promised."""
-
-    prior: float
-    hits: float = 0.0
-    promised: float = 0.0
-
-    @property
-    def value(self) -> float:
-        return (self.hits + self.prior * _PRIOR_HITS) / (self.promised + _PRIOR_HITS)
-
-    def score(self, probabilities: Mapping[int, float], token: int) -> None:
-        self.hits = self.hits * _DECAY + (token in probabilities)
-        self.promised = self.promised * _DECAY + sum(probabilities.values())
-
-
 class EdgeHints(HintSource):
-    """A state is a `prefix_hash`.
-
-    Where the verifier may add hints, a text that has none of its own borrows those of a text that ends alike. The
-    noise belongs to the position, so a hint that was drafted after a slightly wrong text is often still right.
-    """
+    """A state is a `prefix_hash`. Hints are lent to other texts only where the verifier may add hints of its own."""
 
     credit = Source.DRAFT
     start = 0
@@ -55,9 +30,9 @@ class EdgeHints(HintSource):
         self._received = 0
         self._next: dict[int, dict[int, float]] = {}  # Each hint's probability, by its parent's hash and its token.
         self._arrivals: dict[int, int] = {}  # By a hint's hash, how many came before its latest copy.
-        self._alike: dict[tuple[int, int], _Hinted] = {}  # By each of its `_endings`, the likeliest parent.
+        self._alike: dict[Ending, _Hinted] = {}  # By each of its `endings`, the likeliest parent.
         self._trust = Trust(1.0)
-        self._borrowed_trust = Trust(0.7), Trust(0.4), Trust(0.2)  # For each of the `_endings`.
+        self._borrowed_trust = borrowed_trust()
 
     def follow(self, state: int, prefix: Prefix) -> int:
         return hash((state, prefix.tail[0]))
@@ -103,7 +78,7 @@ class EdgeHints(HintSource):
         if probabilities := self._next.get(prefix_hash):
             return probabilities, self._trust
         if self._alike:
-            for ending, trust in zip(_endings(length, last), self._borrowed_trust, strict=True):
+            for ending, trust in zip(endings(length, last), self._borrowed_trust, strict=True):
                 if (other := self._alike.get(ending)) and (probabilities := self._next.get(other.prefix_hash)):
                     return probabilities, trust
         return None
@@ -113,7 +88,7 @@ class EdgeHints(HintSource):
         self._next.setdefault(parent.prefix_hash, {})[token] = probability
         self._arrivals[hint.prefix_hash] = self._received
         if self.opening.cloud_hints:
-            for ending in _endings(parent.length, parent.token):
+            for ending in endings(parent.length, parent.token):
                 other = self._alike.get(ending)
                 if other is None or (other.length, other.reach) <= (parent.length, parent.reach):
                     self._alike[ending] = parent
@@ -130,11 +105,6 @@ class EdgeHints(HintSource):
         del siblings[hint.token]
         if not siblings:
             del self._next[parent.prefix_hash]
-            for ending in _endings(parent.length, parent.token):
+            for ending in endings(parent.length, parent.token):
                 if (other := self._alike.get(ending)) and other.prefix_hash == parent.prefix_hash:
                     del self._alike[ending]
-
-
-def _endings(length: int, last: int) -> tuple[tuple[int, int], ...]:
-    """The ways in which two texts can end alike, the closest first."""
-    return (length, last), (_ANY, last), (length, _ANY)
