@@ -152,7 +152,8 @@ class Keywords:
         None, "SECONDS", "Give up when no token comes for this long. [default: never]", within=(0.01, 86400)
     )
     seed: Keyword[int | None] = Keyword(None, "N", "Makes the text repeatable.", within=(0, 2**64 - 1), http=True)
-    repeatable: Keyword[bool | None] = Keyword(None)  # Whether the seed must fix the text. If one is given, it must.
+    # Whether the seed must fix the text. If one is given, it must.
+    repeatable: Keyword[bool | None] = Keyword(None, http=True)
     stop: Parsed[str | Sequence[str], tuple[str, ...]] = Parsed(
         (), "TEXT", "End the answer before this text. Repeatable.", parse=_stops, http=True
     )

@@ -5,6 +5,16 @@ from typing import Literal
 
 Origin = Literal["accepted", "corrected", "cloud", "local"]
 
+SOURCE_LABELS = {  # Each `Piece.source` in plain words. One that is not here goes by its own name.
+    "draft": "the edge's draft",
+    "server_draft": "the verifier's draft",
+    "text": "repeats in this text",
+    "prediction": "the prediction",
+    "history": "earlier texts",
+    "rows": "earlier passes",
+    "grammar": "the schema",
+}
+
 
 @dataclass(kw_only=True)
 class Stats:

@@ -57,6 +57,7 @@ def serve(host: str, port: int, no_auth: bool, log_json: bool, **flags: Any) -> 
                 if not starting.cancel():  # It is done.
                     gc.freeze()  # Otherwise a large body's objects set off walks of the whole heap, in mid-stream.
                     note(f"Serving {starting.result()} at {url}/v1")
+                    note(f"To chat, open {url} in a browser.")
                 if await stopping == signal.SIGTERM:
                     note("Finishing the requests under way. Another signal ends them.")
                     waits = [asyncio.create_task(endpoint.drain()), asyncio.create_task(signals.get())]

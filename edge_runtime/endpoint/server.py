@@ -22,6 +22,7 @@ from edge_runtime.endpoint.bodies import MAX_BODY_BYTES, Body, Generation, JsonO
 from edge_runtime.endpoint.dialects import DIALECTS
 from edge_runtime.endpoint.dialects.responses import STATELESS
 from edge_runtime.endpoint.monitoring import Monitor, RequestRecord
+from edge_runtime.endpoint.page import PAGE_ROUTES, page_file
 from edge_runtime.endpoint.replies import Reply
 from edge_runtime.options import Options
 from edge_runtime.results import Stats
@@ -64,6 +65,7 @@ class Endpoint:
         self.app = web.Application(middlewares=[self._guard], client_max_size=MAX_BODY_BYTES)
         self.app.on_response_prepare.append(self._add_headers)
         router = self.app.router
+        router.add_routes(web.get(route, page_file) for route in PAGE_ROUTES)
         router.add_get("/health", self._health)
         router.add_get("/ready", self._ready)
         router.add_get("/metrics", self._metrics)
@@ -116,7 +118,7 @@ class Endpoint:
                 record.status = 204
                 wanted = request.headers.get("Access-Control-Request-Headers", "")
                 return web.Response(status=204, headers={"Access-Control-Allow-Headers": wanted})
-            if self.keys:
+            if self.keys and route not in PAGE_ROUTES:
                 record.key = self.keys.owner(request.headers)
             return await handler(request)
         except asyncio.CancelledError:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from parts import tiny
-from parts.running import cloud_process, refused, run, succeeded
+from parts.running import ROOT, cloud_process, fetch, process, refused, run, succeeded
 from sqs_core.model.bundle import Bundle
 from sqs_core.model.decoder import Decoder
 
@@ -33,6 +33,14 @@ def test_the_readmes_path_from_a_wheel_with_no_torch(tmp_path):
         )
     source = tiny.checkpoint(tmp_path / "other", "gpt_neox")
     refused(run(tool("base", "sqs-cloud"), source, "--port=0", cwd=tmp_path), "[cloud]")
+
+
+def test_the_wheel_has_the_page(cloud, tmp_path):
+    page = ROOT / "edge_runtime/endpoint/page"
+    files = {f"page/{path.name}": path for path in page.glob("*.*") if path.suffix != ".py"} | {"": page / "index.html"}
+    serve = tool("base", "sqs-edge"), "serve", "--port=0", "--cloud", cloud
+    with process(*serve, ready=r"open (http\S+)", cwd=tmp_path) as child:
+        assert [name for name, path in files.items() if fetch(f"{child.url}/{name}").text != path.read_text()] == []
 
 
 STEPWISE = """

@@ -141,11 +141,14 @@ class ChoicesReply(Reply[C]):
 
     def events(self, choice: ChoiceState, piece: Piece) -> str:
         result = piece.result
-        if not (self.body.stream and (piece.text or piece.reasoning or piece.tool_calls or piece.logprob or result)):
+        marked = piece.origin and self.body.stream_options.get("include_sources")
+        token = {"sqs_token": {"origin": piece.origin, "source": piece.source}} if marked else {}
+        has_news = piece.text or piece.reasoning or piece.tool_calls or piece.logprob or result or token
+        if not (self.body.stream and has_news):
             return ""
         content = self._content(choice, piece, [piece.logprob] if piece.logprob else None)
         chunk = {"index": choice.index, **content, "finish_reason": result and result.finish_reason}
-        return _event(self._envelope(self.chunk_kind, [chunk]) | (stats_fields(result) if result else {}))
+        return _event(self._envelope(self.chunk_kind, [chunk]) | (stats_fields(result) if result else token))
 
     def end(self) -> str:
         usage = self._envelope(self.chunk_kind, []) | {"usage": self._usage()}
