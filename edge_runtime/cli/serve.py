@@ -18,7 +18,7 @@ class _WholeKey(click.types.StringParamType):
 @click.option("--host", default="127.0.0.1", show_default=True, help="Beyond loopback, it needs a key or --no-auth.")
 @click.option("--port", type=click.IntRange(0, 65535), default=8000, show_default=True, metavar="N")
 @flag("--serve-key", _WholeKey(), "KEY", "Ask callers for this key. Repeatable.", envvar="SQS_SERVE_KEY", multiple=True)
-@flag("--serve-key-file", FILE, "FILE", "More such keys, one a line. SIGHUP reads it again.")
+@flag("--serve-key-file", FILE, "FILE", "More keys, one a line as KEY or KEY name=ann. SIGHUP reads it again.")
 @click.option("--no-auth", is_flag=True, help="Serve anyone who can reach the port.")
 @flag("--allow-host", str, "NAME", "Another name that callers may use, or *. Repeatable.", multiple=True)
 @flag("--allow-origin", str, "URL", "A web page's origin to serve. Repeatable.", multiple=True)

@@ -34,6 +34,7 @@ class RequestRecord:
     field_names: Mapping[str, str]  # The dialect's own names for options.
     id: str = field(default_factory=lambda: secrets.token_hex(16))  # The verifier's log has it too.
     key: int = 0  # Its number, from 1.
+    key_name: str = ""
     status: int = 200
     details: dict[str, object] = field(default_factory=dict)
     stats: list[Stats] = field(default_factory=list)  # Of each choice that has begun.
@@ -62,6 +63,9 @@ class Monitor:
         self._totals = {
             name: Counter(f"sqs_edge_{name}", meaning, registry=registry) for name, (_, meaning) in _TOTALS.items()
         }
+        by_key = partial(Counter, namespace="sqs_edge_key", registry=registry)
+        self._key_requests = by_key("requests", "Requests ended, by key.", ["key", "status"])
+        self._key_totals = {name: by_key(name, meaning, ["key"]) for name, (_, meaning) in _TOTALS.items()}
         histogram = partial(Histogram, buckets=_SECONDS, registry=registry)
         self._first_token_seconds = histogram("sqs_edge_first_token_seconds", "Until a request's first token.")
         self._request_seconds = histogram("sqs_edge_request_seconds", "The length of a request that got tokens.")
@@ -72,6 +76,11 @@ class Monitor:
         seconds = perf_counter() - record.started_at
         self._requests.labels(record.route, record.status).inc()
         fields = {"request": record.id, "route": record.route, "status": record.status, "key": record.key}
+        key = record.key_name or record.key
+        if key:
+            self._key_requests.labels(key, record.status).inc()
+        if record.key_name:
+            fields["key_name"] = record.key_name
         fields["seconds"] = round(seconds, 3)
         if record.first_token_s is not None:
             self._first_token_seconds.observe(record.first_token_s)
@@ -81,5 +90,7 @@ class Monitor:
             for name, (stat, _) in _TOTALS.items():
                 fields[name] = total = sum(getattr(stats, stat) for stats in record.stats)
                 self._totals[name].inc(total)
+                if key:
+                    self._key_totals[name].labels(key).inc(total)
         level = logging.INFO if record.status < 500 else logging.ERROR
         _log.log(level, "request", extra={"fields": fields | record.details})

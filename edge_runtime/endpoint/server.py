@@ -120,6 +120,7 @@ class Endpoint:
                 return web.Response(status=204, headers={"Access-Control-Allow-Headers": wanted})
             if self.keys and route not in PAGE_ROUTES:
                 record.key = self.keys.owner(request.headers)
+                record.key_name = self.keys.names.get(record.key, "")
             return await handler(request)
         except asyncio.CancelledError:
             record.hang_up()

@@ -31,6 +31,8 @@ AS_SAVED = [
     '$env:SQS_API_KEY="sk-x"',
     "OPENAI_API_KEY=sk-x",
     'api_key = "sk-x"',
+    "sk-x name=ann",
+    'SQS_API_KEY="sk-x"\tname=ann.b@example.com  # laptop',
 ]
 ODD = ["sk#x", "sk-x#", "a=b", "TEAM_A=b", "c2stZQ==", "QUJDRA==", "=", '"sk-x', "sk-x'", "\"sk-x'", '"a"b"', "$2b\\x"]
 
@@ -60,6 +62,25 @@ def test_a_key_keeps_its_own_punctuation(key, tmp_path):
 @pytest.mark.parametrize("key", ["sk#x", "#x", "a=b", "c2stZQ==", "$2b"])
 def test_a_variable_holds_such_a_key_too(key, tmp_path):
     assert read_keys(written(tmp_path, f"SQS_API_KEY='{key}'")) == [key]
+
+
+def test_names_follow_the_file_and_a_comment_is_no_name(tmp_path):
+    keys = Keys(["given"], written(tmp_path, "a name=ann\nb  # name=bob\nc name=ann"))
+    assert keys.names == {2: "ann", 4: "ann"}
+    written(tmp_path, "c name=cy\nb name=bob")
+    keys.reload()
+    assert keys.names == {4: "cy", 3: "bob"}
+
+
+@pytest.mark.parametrize("name", ["", "2", "two words", 'a"b', "zoë", "a" * 65])
+def test_a_name_that_would_not_stay_one_plain_word_in_a_log_is_refused(name, tmp_path):
+    with pytest.raises(InputError, match="line 1: a key's name must be"):
+        read_keys(written(tmp_path, f"hunter2 name={name}"))
+
+
+def test_a_name_whose_key_was_left_out_does_not_become_a_key(tmp_path):
+    with pytest.raises(InputError, match=r"line 2: .* not empty"):
+        read_keys(written(tmp_path, "a name=ann\n name=bob"))
 
 
 @pytest.mark.parametrize("offered", ["", "x", "sk-", "sk-x #", '"sk-x"', "'sk-x'", "SQS_API_KEY=sk-x"])

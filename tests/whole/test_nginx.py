@@ -1,5 +1,7 @@
-"""deploy/nginx.conf under a real nginx. Only its ports and paths are changed."""
+"""The files in deploy/ under a real nginx. Only their ports and paths are changed."""
 
+import json
+import re
 import shutil
 import signal
 import socket
@@ -13,7 +15,7 @@ import trustme
 
 from edge_runtime import Client, LinkError
 from parts.faults import Openings, slow_cloud_process
-from parts.running import ROOT, fetch, metric, port_of, serving, until
+from parts.running import ROOT, fetch, metric, port_of, process, serving, until
 
 NGINX = shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin")
 KEY = {"Authorization": "Bearer key"}
@@ -22,7 +24,7 @@ pytestmark = pytest.mark.skipif(not NGINX, reason="nginx is not installed")
 
 
 @contextmanager
-def nginx(folder, verifiers):
+def nginx(folder, servers, name="nginx.conf"):
     authority = trustme.CA()
     issued = authority.issue_cert("127.0.0.1")
     issued.cert_chain_pems[0].write_to_path(folder / "certificate.pem")
@@ -31,9 +33,9 @@ def nginx(folder, verifiers):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    site = (ROOT / "deploy/nginx.conf").read_text().replace("/etc/sqs-sd", str(folder))
-    line = next(line for line in site.splitlines() if "127.0.0.1:8765" in line)
-    site = site.replace(line, "\n".join(line.replace("8765", str(port_of(url))) for url in verifiers))
+    site = (ROOT / "deploy" / name).read_text().replace("/etc/sqs-sd", str(folder))
+    line, default = re.search(r".*127\.0\.0\.1:(\d+).*", site).group(0, 1)
+    site = site.replace(line, "\n".join(line.replace(default, str(port_of(url))) for url in servers))
     site = site.replace("listen 443", f"listen 127.0.0.1:{port}")
     site = site.replace("location / {", "location /a/b/ { rewrite ^/a/b(.*) $1 last; }\n location / {")
     paths = "".join(f"{kind}_temp_path {folder};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi"))
@@ -60,6 +62,34 @@ def test_it_carries_requests_keeps_metrics_private_and_needs_a_key(pair, slow, c
     refusal = pytest.raises(LinkError, match="no API key")
     with nginx(tmp_path, [cloud]) as (url, ca), Client(pair.draft, url, ca_file=ca) as client, refusal:
         client.generate("Hi")
+
+
+def test_the_recipe_for_a_team_serves_each_key_under_its_name(slow, tmp_path):
+    """The unit's own command line, with no systemd."""
+    unit = (ROOT / "deploy/sqs-edge.service").read_text().replace("\\\n", "").replace("/etc/sqs-sd", str(tmp_path))
+    command = re.search(r"ExecStart=\S+ (.*)", unit.replace("${NAME}", "127.0.0.1"))[1].split()
+    (tmp_path / "team-keys").write_text("secret-1 name=ann\nsecret-2\n")
+    (tmp_path / "verifier-key").write_text("key")
+    with ExitStack() as stack:
+        settings = {"SQS_CLOUD": stack.enter_context(serving(slow, keys=["key"]))}
+        edge = stack.enter_context(process("sqs-edge", *command, "--port=0", ready=r"open (http\S+)", env=settings))
+        url, ca = stack.enter_context(nginx(tmp_path, [edge.url], "nginx-edge.conf"))
+        get = partial(fetch, context=ssl.create_default_context(cafile=ca))
+
+        def complete(key, count):
+            body = {"prompt": "Hi", "max_tokens": count, "ignore_eos": True, "stream": True, "user": "long" * 2**19}
+            return get(f"{url}/v1/completions", body, {"Authorization": f"Bearer {key}", "Origin": url})
+
+        replies = [complete("secret-1", 3), complete("secret-2", 5), complete("secret-1", 0), complete("ann", 1)]
+        assert [reply.status for reply in replies] == [200, 200, 400, 401] and "[DONE]" in replies[0].text
+        ann = {"Authorization": "Bearer secret-1"}
+        assert [get(url + path, headers=ann).status for path in ("/", "/metrics", "//metrics")] == [200, 404, 404]
+        assert [metric(edge.url, "sqs_edge_key_tokens_total", ann, key=key) for key in ("ann", "2")] == [3, 5]
+        assert metric(edge.url, "sqs_edge_key_requests_total", ann, key="ann", status="400") == 1
+        until(lambda: '"route": "/"' in edge.log[-1])
+        lines = [json.loads(line) for line in edge.log if "/v1/completions" in line]
+        assert [(line["key"], line.get("key_name")) for line in lines] == [(1, "ann"), (2, None), (1, "ann"), (0, None)]
+        assert "secret" not in "".join(edge.log) + fetch(f"{edge.url}/metrics", headers=ann).text
 
 
 def test_killing_and_restarting_replicas_loses_no_request(pair, client, tmp_path, monkeypatch):

@@ -14,6 +14,8 @@ from sqs_core.plumbing.web.access import RefusedError
 _log = logging.getLogger(__name__)
 
 _COMMENT = re.compile(r"(?:^|\s)#.*")
+_NAMING = re.compile(r"(?:^|\s+)name=(.*)")  # After a key, so that no settings file can pass for a list of named keys.
+_NAME = re.compile(r"[A-Za-z][\w.@-]{0,63}", re.ASCII)  # It starts with a letter, so it is no other key's number.
 _QUOTED = re.compile(r"""(["'])[^"']*\1""")
 # A key may hold "=", so only a name that speaks of a key makes a line an assignment.
 _KEY_VARIABLE = re.compile(r"(?:export\s+|set\s+|\$env:)?((?:[a-z]+_)*api_?key|sqs_serve_key)\s*=\s*", re.IGNORECASE)
@@ -37,6 +39,11 @@ def listed_keys(words: Iterable[str]) -> list[str]:
 
 def read_keys(path: Path) -> list[str]:
     """One key a line: bare, in quotes, or after SQS_API_KEY=. A # at the start or after a space begins a comment."""
+    return [key for key, _ in _named_keys(path)]
+
+
+def _named_keys(path: Path) -> list[tuple[str, str]]:
+    """Each key with its name, which is "" unless the line ends in name=NAME."""
     text = decode_text(path.read_bytes(), str(path))
     lines = [_COMMENT.sub("", line).strip() for line in text.splitlines()]
     variable = next((match[1] for line in lines if (match := _KEY_VARIABLE.match(line))), None)
@@ -44,12 +51,19 @@ def read_keys(path: Path) -> list[str]:
     for number, line in enumerate(lines, 1):
         try:
             if line:
-                keys.append(_read_line(line, variable))
+                keys.append((_read_line(_NAMING.sub("", line), variable), _read_name(line)))
         except InputError as error:
             raise InputError(f"{path}, line {number}: {error}") from None
     if not keys:
         raise InputError(f"{path} holds no API key")
     return keys
+
+
+def _read_name(line: str) -> str:
+    naming = _NAMING.search(line)
+    if naming and not _NAME.fullmatch(naming[1]):
+        raise InputError("a key's name must be a letter, and then up to 63 ASCII letters, digits or any of . _ - @")
+    return naming[1] if naming else ""
 
 
 def _read_line(line: str, variable: str | None) -> str:
@@ -71,6 +85,7 @@ class Keys:
         self.file = file
         self._given = given
         self._numbers: dict[bytes, int] = {}  # By digest, of every key that was ever accepted.
+        self.names: dict[int, str] = {}  # By number, of those that have one. Several keys may have the same.
         self._accepted = self._load()
 
     def __len__(self) -> int:
@@ -96,8 +111,11 @@ class Keys:
         return number
 
     def _load(self) -> dict[bytes, int]:
-        digests = map(_digest, [*self._given, *(read_keys(self.file) if self.file else [])])
-        return {digest: self._numbers.setdefault(digest, len(self._numbers) + 1) for digest in digests}
+        listed = _named_keys(self.file) if self.file else []
+        digests = map(_digest, [*self._given, *(key for key, _ in listed)])
+        accepted = {digest: self._numbers.setdefault(digest, len(self._numbers) + 1) for digest in digests}
+        self.names = {accepted[_digest(key)]: name for key, name in listed if name}
+        return accepted
 
 
 def _digest(key: str) -> bytes:
