@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import Counter
 from typing import Any
 
 import click
@@ -43,7 +44,7 @@ def main(prompt: str | None, small: bool, link: str, max_tokens: int) -> None:
 
 
 async def _show(draft: str, target: str, prompt: str, link: str, max_tokens: int) -> None:
-    from edge_runtime.cli.screen import Screen, by_source
+    from edge_runtime.cli.screen import Screen
     from sqs_bench.prompts import BenchPrompt
     from sqs_bench.report import markdown
     from sqs_bench.rig import Pair, assemble
@@ -68,7 +69,7 @@ async def _show(draft: str, target: str, prompt: str, link: str, max_tokens: int
             "tokens": str(run["tokens"]),
             "passes": str(run["passes"]),
             "verifier's draft, s": f"{run['server_draft_s']:.2f}",
-            "accepted from": by_source(run["accepted_from"]),
+            "accepted from": ", ".join(f"{each} {n}" for each, n in Counter[str](run["accepted_from"]).most_common()),
         }
         for scheme, run in runs.items()
     ]

@@ -17,6 +17,13 @@ from sqs_core.wire.errors import ProtocolError
 if TYPE_CHECKING:
     from edge_runtime.client import Client
 
+_HELP = """\
+/clear    Forget the chat, here and at the verifier.
+/exit     End the chat, as do /quit and Ctrl-D.
+/help     Show this list. Any other line goes to the model.
+Ctrl-C    Stop an answer.
+Up, Down  Bring back what you typed before."""
+
 
 @click.command()
 @click.option("--system", metavar="TEXT", help="A system prompt. It is never dropped.")
@@ -33,12 +40,14 @@ def chat(system: str | None, show_drafts: bool, **flags: Any) -> None:
 
     with Client(**take_client_settings(flags)) as client:
         conversation = _Chat(client, system, show_drafts, flags)
-        note("/clear forgets the chat, and /exit or Ctrl-D ends it. Ctrl-C stops an answer.")
+        note("/help lists the commands. Ctrl-C stops an answer, and Ctrl-D ends the chat.")
         lines = _lines()
         while (line := next(lines, "/exit")).strip() not in ("/exit", "/quit"):
             if line.strip() == "/clear":
                 conversation.clear()
                 lines = _lines()  # The old prompt holds the history in memory.
+            elif line.strip() in ("/help", "/?"):
+                click.echo(_HELP, err=True)
             elif line.strip():
                 try:
                     conversation.answer(line)

@@ -18,7 +18,7 @@ import click
 import numpy as np
 from packaging.version import Version
 
-from edge_runtime.cli.screen import by_source
+from edge_runtime.cli.screen import guessers
 from edge_runtime.client import AsyncClient, Client
 from edge_runtime.draft.choice import is_auto
 from edge_runtime.draft.fetching import check_checkpoint, download_notice, exported
@@ -47,6 +47,7 @@ _PROMPTS = (
 )
 _TRIAL_TOKENS = 48
 _MIN_GAIN = 1.05  # Over no draft, to be worth the power that a draft burns.
+_MAX_NOISE = 0.1  # So short a trial can lose this share of its speed by chance.
 
 
 class Doctor:
@@ -55,7 +56,7 @@ class Doctor:
         self._picks = is_auto(settings["draft"])
         self._failed: list[str] = []
         self._seed = secrets.randbits(32)
-        self._rates: dict[str, float] = {}  # Tokens a second by draft, where "" is none.
+        self._trials: dict[str, list[Stats]] = {}  # By the edge's draft, where "" is none.
 
     def run(self) -> list[str]:
         """Print a line for each check, and return the names of those that failed."""
@@ -66,6 +67,7 @@ class Doctor:
                 self._try_candidates()
             elif self._check("vocabulary", self._pairing):
                 self._check("speed-up", self._speed_up, self._settings["draft"])
+                self._check_server_draft(self._settings["draft"])
         return self._failed
 
     def _check(self, name: str, find: Callable[..., str], *arguments: Any) -> bool:
@@ -80,7 +82,7 @@ class Doctor:
     def _draft(self) -> str:
         name, provider, threads = (self._settings[key] for key in ("draft", "provider", "threads"))
         if not name:
-            raise UserWarning("none is named, so only the cloud makes hints: pass --draft or set SQS_DRAFT")
+            return "none is named at this end, and none is needed"
         if not (bundle := exported(name, provider)):
             with suppress(LinkError):  # The check of the cloud reports that.
                 check_checkpoint(name, self._target)
@@ -104,29 +106,35 @@ class Doctor:
             return f"the draft pairs with {client.generate([0], max_tokens=1).stats.model}"
 
     def _speed_up(self, draft: str) -> str:
-        found = f"with {'the' if draft else 'no'} draft: {self._timed(draft)}"
-        if self._rates[draft] < self._plain_rate:
+        found = f"with {'the draft' if draft else 'no draft here'}: {self._timed(draft)}"
+        if _rate(self._trials[draft]) < (1 - _MAX_NOISE) * self._plain_rate:
             raise UserWarning(f"expect no gain {found}")
         return found
 
+    def _check_server_draft(self, beside: str) -> None:
+        if beside in self._trials and (name := self._target.info.draft):
+            self._check("verifier", server_draft, name, self._trials[beside])
+
     def _try_candidates(self) -> None:
         suited = candidates.for_target(self._target.tokenizer, self._target.info.vocabulary)
+        if not self._check("speed-up", self._speed_up, ""):
+            return
+        self._check_server_draft("")
         try:
             suited = candidates.smaller(suited, self._target.info.model)
         except NoGainError as error:
-            suited = []
             self._check("advice", str, f"use no draft: {error}")
-        if self._check("speed-up", self._speed_up, "") and suited:
-            for candidate in suited:
-                self._check("candidate", self._with_draft, candidate)
-            self._check("advice", self._advice, len(suited))
+            return
+        for candidate in suited:
+            self._check("candidate", self._with_draft, candidate)
+        self._check("advice", self._advice, len(suited))
 
     def _with_draft(self, candidate: Candidate) -> str:
         name = candidate.model
         try:
             if not exported(name, self._settings["provider"]):
                 if not self._picks:
-                    raise UserWarning(f"{name} is not exported: --draft auto would fetch it ({candidate.megabytes} MB)")
+                    return f"{name} is not timed: --draft auto would fetch it ({candidate.megabytes} MB)"
                 folder = check_checkpoint(name, self._target, quiet=True)
                 note(f"[{name} will be {download_notice(candidate, folder)}]")
             return f"{name}: {self._timed(name)}"
@@ -134,18 +142,21 @@ class Doctor:
             raise UserWarning(str(error)) from None
 
     def _advice(self, count: int) -> str:
-        best = max(self._rates, key=self._rates.__getitem__)
-        gain = self._rates[best] / self._rates[""]
+        rates = {draft: _rate(runs) for draft, runs in self._trials.items()}
+        best = max(rates, key=rates.__getitem__)
+        gain = rates[best] / rates[""]
         if gain >= _MIN_GAIN:
             return f"use --draft {best}, which gave {gain:.2f}× the speed with no draft"
-        if timed := len(self._rates) - 1:
+        if timed := len(rates) - 1:
             return f"use no draft: none added {_MIN_GAIN - 1:.0%} to the speed ({timed} of {count} timed)"
+        if not self._picks:
+            return "to see whether a draft at this end adds speed, run `sqs-edge doctor --draft auto`"
         raise UserWarning("no candidate was timed, so only the cloud will make hints unless --draft names a draft")
 
     def _timed(self, draft: str) -> str:
         plain_rate = self._plain_rate
-        runs = self._trial(draft, AUTO)
-        rate = self._rates[draft] = _rate(runs)
+        runs = self._trials[draft] = self._trial(draft, AUTO)
+        rate = _rate(runs)
         return f"{rate:.1f} tokens/s, {rate / plain_rate:.2f}× the cloud alone{_details(runs)}"
 
     @cached_property
@@ -240,12 +251,22 @@ def step(decoder: HintDecoder) -> str:
     return f"{1000 * median(seconds):.1f} ms for hints ({decoder.description})"
 
 
+def server_draft(name: str, runs: list[Stats]) -> str:
+    """What the verifier's own draft earned and cost in a trial."""
+    if not (seconds := sum(stats.server_draft_s for stats in runs)):
+        return f"its own draft, {name}, did not run. It rests while its steps would cost more than they save"
+    guessed = sum(stats.accepted_from.get("server_draft", 0) for stats in runs)
+    tokens = sum(stats.tokens for stats in runs)
+    share = seconds * _rate(runs) / tokens
+    return f"its own draft, {name}, guessed {guessed} of {tokens} tokens in {seconds:.2f} s, {share:.0%} of the time"
+
+
 def _rate(runs: list[Stats]) -> float:
     return harmonic_mean([stats.tokens_per_s for stats in runs])
 
 
 def _details(runs: list[Stats]) -> str:
     accepted = sum((Counter(stats.accepted_from) for stats in runs), Counter[str]())
-    found = f"; accepted hints: {by_source(accepted)}" if accepted else ""
+    found = f"; guessed by {guessers(accepted)}" if accepted else ""
     # A note's figures, after its colon, are rougher than those that the doctor measures.
     return found + next((f"; {stats.note.partition(':')[0]}" for stats in runs if stats.note), "")

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 
 import click
 
-from edge_runtime.results import Piece, Result
+from edge_runtime.results import SOURCE_LABELS, Piece, Result
 from edge_runtime.schemes import scheme_named
 from sqs_core.plumbing.terminal import note, printable
 
@@ -50,7 +50,8 @@ class Screen:
         self._end_reasoning()
         # A file or a pipe gets the text as it is. A terminal gets no control code that the model wrote.
         text = printable(piece.text) if sys.stdout.isatty() or self._show_drafts else piece.text
-        if self._show_drafts and (style := _STYLES.get(piece.source or piece.origin or "")):
+        unlisted = ("bright_magenta", f"<{piece.source}:{{}}>") if piece.source else None
+        if self._show_drafts and (style := _STYLES.get(piece.source or piece.origin or "", unlisted)):
             text = style[1].format(text) if os.environ.get("NO_COLOR") else click.style(text, fg=style[0])
         click.echo(text, nl=False, color=True)
         self._line_open = not piece.text.endswith("\n")
@@ -78,24 +79,29 @@ class Screen:
         return True
 
 
-def by_source(accepted: Mapping[str, int]) -> str:
-    return ", ".join(f"{source} {count}" for source, count in Counter(accepted).most_common())
+def guessers(accepted: Mapping[str, int]) -> str:
+    """Such as "the edge's draft (20) and earlier passes (3)"."""
+    *others, last = (f"{SOURCE_LABELS.get(name, name)} ({count})" for name, count in Counter(accepted).most_common())
+    return f"{', '.join(others)} and {last}" if others else last
 
 
 def summary(result: Result) -> str:
     stats = result.stats
-    parts = [f"{stats.tokens} tokens at {stats.tokens_per_s:.1f}/s", f"first after {stats.first_token_s:.2f} s"]
+    speed = f"{stats.tokens} tokens at {stats.tokens_per_s:.1f} a second, the first after {stats.first_token_s:.2f} s"
+    sentences = [f"{stats.model} in {stats.precision}: {speed}"]
     if stats.passes:
-        parts.append(f"{stats.passes} passes ({(stats.local_from or stats.tokens) / stats.passes:.2f} tokens each)")
-    if stats.drafted:
-        sources = f" ({by_source(stats.accepted_from)})" if stats.accepted else ""
-        parts.append(f"{stats.accepted} of {stats.verified} checked drafts accepted{sources}")
-        parts.append(f"{stats.uplink_bits / stats.tokens:.0f} bits of drafts a token")
+        checked = stats.local_from or stats.tokens  # Plain streaming takes a pass for each.
+        sentences.append(f"{checked - stats.passes} of {checked} passes saved")
+    if stats.accepted:
+        sentences.append(f"Guessed by {guessers(stats.accepted_from)}")
     if stats.server_draft_s:
-        parts.append(f"the verifier's draft took {stats.server_draft_s:.2f} s")
+        sentences.append(f"The verifier's draft took {stats.server_draft_s:.2f} s")
+    if stats.paper_bits:  # Rounds, whose point is to fit a thin link.
+        sentences.append(f"Drafts took {stats.uplink_bits / stats.tokens:.0f} bits of the uplink for each token")
     if stats.reconnects:
-        parts.append(f"{stats.reconnects} reconnects")
+        sentences.append(f"Reconnected {'once' if stats.reconnects == 1 else f'{stats.reconnects} times'}")
     if stats.local_from is not None:
-        parts.append(f"the draft alone from token {stats.local_from + 1}")
-    line = f"[{result.scheme}] {stats.model} in {stats.precision}: {', '.join(parts)}"
-    return f"{line}; {stats.note}" if stats.note else line
+        sentences.append(f"The draft wrote alone from token {stats.local_from + 1}")
+    if stats.note:
+        sentences.append(f"Note: {stats.note.rstrip('.')}")
+    return ". ".join(sentences) + "."

@@ -3,17 +3,22 @@ import os
 import re
 import signal
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pexpect
 import pytest
 from click.testing import CliRunner
 
-from edge_runtime import Client, ModelError
+from cloud_verifier.backends.onnx import OnnxBackend
+from cloud_verifier.drafts.model import BundleDraft
+from edge_runtime import Client, ModelError, Piece, Result, Stats
 from edge_runtime.cli import checks, doctor, generate
+from edge_runtime.cli.screen import Screen, summary
 from parts import tiny
-from parts.running import PATIENCE, metric, program, refused, run, serving, succeeded, until
+from parts.running import PATIENCE, Gated, metric, program, refused, run, serving, succeeded, until
 from parts.verifiers import saying
+from sqs_core.model.bundle import Bundle
 
 STATS = "prompt_tokens tokens passes drafted accepted resampled uplink_bits uplink_bytes downlink_bytes first_token_s"
 FIXED = "--seed", 1, "--max-tokens", 12, "--ignore-eos"
@@ -238,6 +243,63 @@ def test_chat_drops_old_turns_but_never_the_system_prompt(edge, pair):
     assert all(part in last for part in ("Be brief.", "question 3", "question 4")) and "question 0" not in last
 
 
+def test_help_in_a_chat_lists_the_commands_and_asks_the_model_nothing(edge):
+    done = edge("chat", input=b"/help\n /? \n")
+    assert succeeded(done) == "" and [done.err.count(f"\n/{name} ") for name in ("clear", "exit")] == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("stats", "words"),
+    [
+        ({"passes": 40}, "0 of 40 passes saved."),
+        (
+            {"passes": 33, "accepted": 7, "drafted": 50, "accepted_from": {"rows": 7}},
+            "7 of 40 passes saved. Guessed by earlier passes (7).",
+        ),
+        (
+            {"passes": 10, "accepted": 30, "server_draft_s": 0.25}
+            | {"accepted_from": {"other": 1, "draft": 9, "server_draft": 20}},
+            "30 of 40 passes saved. Guessed by the verifier's draft (20), the edge's draft (9) and other (1). "
+            "The verifier's draft took 0.25 s.",
+        ),
+        (
+            {"passes": 4, "local_from": 4, "reconnects": 1, "note": "the link broke"},
+            "0 of 4 passes saved. Reconnected once. The draft wrote alone from token 5. Note: the link broke.",
+        ),
+        ({"local_from": 0}, "The draft wrote alone from token 1."),
+    ],
+)
+def test_the_line_of_stats_is_in_plain_words(stats, words):
+    stats = Stats(model="m", precision="fp32", tokens=40, tokens_per_s=20, first_token_s=0.5, **stats)
+    result = Result(text="", token_ids=[], finish_reason="stop", scheme="coupled", seed=None, stats=stats)
+    assert summary(result) == f"m in fp32: 40 tokens at 20.0 a second, the first after 0.50 s. {words}"
+
+
+def test_the_line_of_stats_speaks_of_bits_only_for_rounds(client):
+    lines = [summary(client.generate("Hi", scheme=name, max_tokens=12, ignore_eos=True)) for name in ("auto", "c-sqs")]
+    assert ["bits" in line for line in lines] == [False, True]
+
+
+def test_a_source_with_no_style_of_its_own_is_still_marked(capsys, monkeypatch):
+    monkeypatch.setenv("NO_COLOR", "1")
+    (screen := Screen(True, "auto")).show(Piece(text="so", origin="accepted", source="other"))
+    screen.end()
+    assert capsys.readouterr().out == "<other:so>\n"
+
+
+def test_doctor_reports_the_verifiers_draft_and_never_offers_the_target_as_a_draft(pair, monkeypatch):
+    monkeypatch.setattr(checks, "_TRIAL_TOKENS", 10)
+    monkeypatch.setattr(checks, "_MAX_NOISE", 1)  # So that no line depends on a speed.
+    target = Gated(OnnxBackend(pair.target, threads=1), delay=0.02)
+    target.info = replace(target.info, model="HuggingFaceTB/SmolLM2-135M-Instruct")
+    with serving(target, make_draft=lambda _: BundleDraft(Bundle(pair.draft), target, threads=1)) as url:
+        done = CliRunner().invoke(doctor, ["--cloud", url])
+    assert done.exit_code == 0 and {line.split()[0] for line in done.stdout.splitlines()} == {"ok"}
+    (guessed,) = re.findall(r"its own draft, draft, guessed (\d+) of 30 tokens in [\d.]+ s, \d+% of", done.stdout)
+    assert f"the verifier's draft ({guessed})" in done.stdout
+    assert "use no draft: the target is no larger" in done.stdout and "candidate" not in done.stdout
+
+
 def test_doctor_checks_every_part(edge, pair, tmp_path):
     report = succeeded(edge("doctor", "--draft", pair.int8.folder))
     for name in ("install", "logits", "placement", "step", "draft", "cloud", "vocabulary"):
@@ -256,6 +318,7 @@ def test_doctor_checks_every_part(edge, pair, tmp_path):
     ("rate", "line"),
     [
         (8, "warn  speed-up    expect no gain with the draft: 8.0 tokens/s, 0.80×"),
+        (9.5, "ok    speed-up    with the draft: 9.5 tokens/s, 0.95×"),
         (15, "ok    speed-up    with the draft: 15.0 tokens/s, 1.50×"),
     ],
 )

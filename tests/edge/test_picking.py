@@ -287,9 +287,10 @@ def test_doctor_times_each_candidate_and_recommends(table, cloud, monkeypatch, r
     table.holds("nobody/nothing", table.draft)
     unasked = CliRunner().invoke(doctor, ["--cloud", cloud]).stdout
     assert unasked.count("would fetch it (7 MB)") == 2 and table.exports == table.asked == []
+    assert "warn" not in unasked and "run `sqs-edge doctor --draft auto`" in unasked
     texts.clear()
     done = CliRunner().invoke(doctor, ["--draft=auto", "--cloud", cloud, "--threads=1"])
-    assert done.exit_code == 0 and "with no draft: 20.0 tokens/s, 2.00×" in done.stdout
+    assert done.exit_code == 0 and "with no draft here: 20.0 tokens/s, 2.00×" in done.stdout
     assert "warn  candidate   nobody/nothing is not cached" in done.stdout
     assert f"ok    advice      {advice.format(table.draft)}" in done.stdout
     assert len(set(texts)) == 9 and len({text[:2] for text in texts}) == 3
