@@ -12,7 +12,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from cloud_verifier.engine.hints.sources import text as text_hints
 from edge_runtime.results import SOURCE_LABELS
-from parts.agents import Scripted
+from parts.agents import Scripted, edge
 from parts.endpoints import HI, endpoint_on_a_thread
 from parts.running import PATIENCE, Gated, fetch, metric, port_of, process, serving, until
 from parts.verifiers import saying
@@ -56,8 +56,8 @@ def page(browser):
 
 
 @contextmanager
-def site(cloud, draft="", keys=(), **settings):
-    with endpoint_on_a_thread(draft, cloud, keys, **settings) as url:
+def site(cloud, keys=()):
+    with endpoint_on_a_thread("", cloud, keys) as url:
         yield url.removesuffix("v1")
 
 
@@ -91,23 +91,23 @@ def marks(answer):
     return counts
 
 
-def test_a_chat_shows_the_targets_text_and_who_guessed_each_token(page, pair, slow, client):
-    settings = {"seed": 3, "max_tokens": 60}
-    with serving(slow) as cloud, site(cloud, pair.draft) as url:
-        visit(page, url, **settings)
-        expect(page.locator("#model")).to_have_text(slow.info.model)
+def test_a_chat_shows_the_targets_text_and_who_guessed_each_token(page, pair, cloud, client):
+    """In rounds, where no count depends on a clock."""
+    settings = {"seed": 3, "max_tokens": 40}
+    expected = client.chat(HI, scheme="c-sqs", ignore_eos=True, **settings)
+    text, stats = expected.text, expected.stats
+    with edge("--cloud", cloud, "--draft", pair.draft, "--scheme=c-sqs", "--ignore-eos") as child:
+        visit(page, child.url, **settings)
+        expect(page.locator("#model")).to_have_text(stats.model)
         ask(page, "Hi")
         first = finished(page)
-        text = client.chat(HI, ignore_eos=True, **settings).text
         assert first.locator(".text").text_content() == text
-        counts = marks(first)
-        passes = metric(url.rstrip("/"), "sqs_edge_passes_total")
-        assert counts["not guessed"] == passes and sum(counts.values()) == 60 and counts["the edge's draft"] > 0
-        expect(first.locator(".saved")).to_have_text(f"{60 - passes:.0f} of 60")
+        assert marks(first) == {"the edge's draft": stats.accepted, "not guessed": 40 - stats.accepted}
+        expect(first.locator(".saved")).to_have_text(f"{40 - stats.passes} of 40")
         assert float(first.locator(".rate").text_content()) > 0
 
         first.get_by_role("button", name="the edge's draft").press("Space")
-        assert first.locator(".text [title]:not(.unpicked)").count() == counts["the edge's draft"]
+        assert first.locator(".text [title]:not(.unpicked)").count() == stats.accepted
 
         ask(page, "Go on")
         finished(page, 2)
@@ -207,13 +207,24 @@ def test_html_in_a_question_an_answer_or_a_models_name_stays_text(page):
     assert page.locator(":is(.question, #model, #spoken) *, .text :not(span)").count() == 0 and page.title() == "sqs-sd"
 
 
+def test_reasoning_that_is_split_out_is_shown_apart_and_sent_back(page):
+    backend = Scripted()
+    backend.script = "<think><b>Hm</think>Yes"
+    with serving(backend) as cloud, edge("--cloud", cloud, "--split-reasoning") as child:
+        page.goto(child.url)
+        for turns in (1, 2):
+            ask(page, "Hi")
+            assert "".join(finished(page, turns).locator(".text i").all_text_contents()) == "<b>Hm"
+    assert bodies(page)[1]["messages"][1] == {"role": "assistant", "content": "Yes", "reasoning_content": "<b>Hm"}
+
+
 @pytest.mark.parametrize("key", ["Enter", "Control+Enter"])
 def test_escape_stops_both_ends_and_a_phones_width_holds_it_all(page, pair, key):
     page.set_viewport_size({"width": 320, "height": 640})
-    with serving(Gated(saying(pair, "ab"), delay=0.05)) as cloud, site(cloud) as url:
-        visit(page, url, max_tokens=10_000)
+    with serving(Gated(saying(pair, "ab"), delay=0.02)) as cloud, site(cloud) as url:
+        visit(page, url, max_tokens=60_000)
         ask(page, "long" * 40, key)
-        expect(page.locator(".text").first).to_contain_text("ab" * 30)
+        expect(page.locator(".text").first).to_contain_text("ab" * 22)
         page.keyboard.press("Escape")
         expect(finished(page).locator(".note").first).to_have_text("Stopped.")
         until(lambda: metric(cloud, "sqs_active_requests") == 0)

@@ -74,6 +74,7 @@ export class Answer {
     const { content, reasoning_content: reasoning } = choice?.delta ?? {};
     const span = element("span");
     if (reasoning) span.append(element("i", { textContent: reasoning }));
+    if (content && this.reasoning && !this.text) this.#part(".text").append(element("hr"));
     if (content) span.append(content);
     this.#part(".text").append(span);
     this.reasoning += reasoning ?? "";
