@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from edge_runtime.results import Logprob, Piece, Result, Stats, ToolCall
+from edge_runtime.results import CallDelta, Logprob, Piece, Result, Stats, ToolCall
 from sqs_core.errors import InputError, LinkError, ModelError, SchemaError, SqsError
 from sqs_core.wire.errors import ProtocolError
 
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AsyncClient",
+    "CallDelta",
     "Client",
     "InputError",
     "LinkError",

@@ -49,6 +49,16 @@ class ToolCall:
 
 
 @dataclass(frozen=True)
+class CallDelta:
+    """The next fragment of a call's arguments. Joined, they are valid JSON only once the `ToolCall` has come."""
+
+    index: int  # Of the call, among the answer's.
+    id: str
+    name: str
+    arguments: str
+
+
+@dataclass(frozen=True)
 class Logprob:
     """A token's log-probability under the target itself, before temperature, penalties and any grammar."""
 
@@ -82,5 +92,6 @@ class Piece:
     source: str | None = None  # Of an accepted token: draft, text, prediction, history, rows or grammar.
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()  # Each comes once, whole.
+    call_delta: CallDelta | None = None
     logprob: Logprob | None = None
     result: Result | None = None
