@@ -21,7 +21,7 @@ from edge_runtime.keywords import JsonMapping, Keywords
 from edge_runtime.options import Options
 from edge_runtime.results import Piece, Result, Stats
 from edge_runtime.scope import replace_account_scope, scope_id
-from edge_runtime.target import TargetCache
+from edge_runtime.target import Target, TargetCache
 from edge_runtime.text.prompt import Prompt, PromptTooLongError
 from edge_runtime.text.schemas import check_piece
 from edge_runtime.transport import Transport
@@ -107,16 +107,7 @@ class AsyncClient:
     async def room(self, prompt: Prompt, **options: Any) -> int:
         """How many tokens an answer to `prompt` could have. It is 0 or less if the prompt would be refused."""
         settings = _checked(options)
-        worker = await self._draft.worker(settings)
-        if worker and not settings.scheme.uses_cloud:
-            target = await worker.as_target()
-        else:
-            try:
-                target = await self._targets.get(refresh=not self._targets.confirmed)
-            except TransientError:
-                if not (worker and settings.fallback):
-                    raise
-                target = await worker.as_target()
+        target = await self._target(settings)
         try:
             return target.info.context_length - len(await asyncio.to_thread(target.encode, prompt, settings))
         except PromptTooLongError as error:
@@ -135,6 +126,18 @@ class AsyncClient:
         self._draft.forget()  # First, so that it is done even if the verifier cannot be told.
         if settings.scheme.uses_cloud:
             await self._http.forget(scope)
+
+    async def _target(self, options: Options) -> Target:
+        """The model whose tokens such a request would be in."""
+        worker = await self._draft.worker(options)
+        if worker and not options.scheme.uses_cloud:
+            return await worker.as_target()
+        try:
+            return await self._targets.get(refresh=not self._targets.confirmed)
+        except TransientError:
+            if not (worker and options.fallback):
+                raise
+            return await worker.as_target()
 
     async def _stream(
         self, prompt: Prompt, options: JsonMapping, request_id: int = 0, stats: Stats | None = None

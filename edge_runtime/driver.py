@@ -15,6 +15,7 @@ from edge_runtime.results import Piece, Stats
 from edge_runtime.scope import scope_id
 from edge_runtime.session import Session
 from edge_runtime.target import Target, TargetCache
+from edge_runtime.text.infill import Infill
 from edge_runtime.text.prompt import Prompt
 from edge_runtime.transport import Transport
 from edge_runtime.transport.http import TransientError
@@ -95,8 +96,9 @@ class Driver:
     async def _attempt(self, target: Target, check: bool) -> None:
         self.worker = await self.draft.worker(self.options)
         session = await self._begin(target, check)
-        drafting = [self._draft(session, target)] if self.options.scheme.uses_draft and self.draft.name else []
-        await _race(*drafting, self._carry(session))  # The draft must hear the first event.
+        while not session.finish or session.pass_minimum():
+            drafting = [self._draft(session, target)] if self.options.scheme.uses_draft and self.draft.name else []
+            await _race(*drafting, self._carry(session))  # The draft must hear the first event.
 
     async def _carry(self, session: Session) -> None:
         """While the reader is behind, the verifier has no request, and neither deadline runs."""
@@ -115,7 +117,8 @@ class Driver:
             raise TransientError(cause) if cause else InputError("a schema or a held call needs the verifier")
         session.go_local(self.worker.info, cause)
         alone = replace(self.options, scheme=schemes.LOCAL)
-        await self.worker.run(session, self.prompt, alone, self.target, self.backlog.has_room)
+        while not session.finish or session.pass_minimum():
+            await self.worker.run(session, self.prompt, alone, self.target, self.backlog.has_room)
 
     async def _begin(self, target: Target, check: bool) -> Session:
         self.session = await asyncio.to_thread(self._new_session, target, check)
@@ -126,6 +129,8 @@ class Driver:
         """It renders and tokenises, so it must not run on the event loop."""
         options = self.options
         encoder = target.encoder
+        if isinstance(self.prompt, Infill):
+            options = replace(options, stop_token_ids=(*options.stop_token_ids, *encoder.infill.end_tokens))
         tokens = target.encode(self.prompt, options)
         prediction = encoder.encode_text(options.prediction) if options.prediction else []
         check_range("the number of tokens in a prediction", len(prediction), 0, MAX_PREDICTION)

@@ -6,6 +6,7 @@ It imports nothing heavy, so that --help stays quick. docs/python.md describes e
 # ruff: noqa: RUF009 (The fields are descriptors.)
 
 import json
+import operator
 import reprlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -99,6 +100,11 @@ def _stops(given: str | Sequence[str]) -> tuple[str, ...]:
     return stops
 
 
+def _token_ids(given: Sequence[int]) -> tuple[int, ...]:
+    check_range("the number of stop_token_ids", len(given), 0, _MAX_STOPS)
+    return tuple(map(operator.index, given))
+
+
 def _prediction(text: str) -> str:
     check_range("the length of prediction", len(text), 0, _MAX_PREDICTION_LENGTH)
     return text
@@ -157,6 +163,8 @@ class Keywords:
     stop: Parsed[str | Sequence[str], tuple[str, ...]] = Parsed(
         (), "TEXT", "End the answer before this text. Repeatable.", parse=_stops, http=True
     )
+    stop_token_ids: Keyword[Sequence[int]] = Keyword((), parse=_token_ids)
+    min_tokens: Keyword[int] = Keyword(0, within=(0, 2**31 - 1), http=True)
     ignore_eos: Keyword[bool] = Keyword(False, help="Go on past end tokens.", http=True)
     prediction: Keyword[str] = Keyword("", "FILE", "Text that the answer may largely repeat.", parse=_prediction)
     cache_scope: Keyword[str] = Keyword("")  # The account's own.

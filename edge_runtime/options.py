@@ -41,6 +41,8 @@ class Options(Keywords):
                     Sampling(**{name: value}) if name in SAMPLING else check_range(name, value, *_PROTOCOL_RANGES[name])
         with blaming("logit_bias", self.logit_bias):
             self.sampling({})
+        if self.min_tokens > (self.max_tokens or self.min_tokens):
+            raise OptionError("min_tokens", "min_tokens must be at most max_tokens")
         if self.logprobs is not None and (self.fallback or not self.scheme.uses_cloud):
             raise OptionError("logprobs", "logprobs are the target's, so the draft cannot write alone with them")
 
@@ -74,6 +76,9 @@ class Options(Keywords):
         sampling = self.sampling(info.sampling)
         if sampling.logit_bias and (token := sampling.logit_bias[-1][0]) >= info.vocabulary.size:
             raise InputError(f"logit_bias names token {token}, and the model's ids end at {info.vocabulary.size - 1}")
+        with blaming("stop_token_ids", self.stop_token_ids):
+            for token in self.stop_token_ids:
+                check_range("a token of stop_token_ids", token, 0, info.vocabulary.size - 1)
         return Open(
             request_id=secrets.randbits(128),
             target=int(info.target, 16),

@@ -19,6 +19,7 @@ SOURCE_LABELS = {  # Each `Piece.source` in plain words. One that is not here go
 @dataclass(kw_only=True)
 class Stats:
     prompt_tokens: int = 0
+    cached_tokens: int = 0  # Those of them that the verifier did not have to read.
     tokens: int = 0
     passes: int = 0  # Of the target, that gave tokens.
     drafted: int = 0  # Tokens or hints sent.
@@ -77,6 +78,7 @@ class Result:
     scheme: str
     seed: int | None  # With the same options, it repeats this text. None if no seed would.
     stats: Stats
+    stop_string: str | None = None  # The one that ended the answer, if any did.
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
     logprobs: list[Logprob] | None = None  # One for each of `token_ids`.

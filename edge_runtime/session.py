@@ -29,9 +29,10 @@ class Session:
         prediction: Sequence[int] = (),
         stats: Stats | None = None,
     ) -> None:
-        self.opening = opening
         self.options = options
-        self.end_tokens = () if opening.ignore_eos else info.vocabulary.end_tokens
+        self.end_tokens = (*(() if opening.ignore_eos else info.vocabulary.end_tokens), *options.stop_token_ids)
+        self._whole = opening
+        self.opening = self._until_minimum(opening) if options.min_tokens else opening
         self.answer: list[int] = []
         self.finish = m.Finish.NO
         self.ready = False  # Whether the verifier has accepted the request on this connection.
@@ -59,6 +60,15 @@ class Session:
         """The `Open` that carries on from the tokens so far. Those are ids, which no change of template can touch."""
         digest = 0 if self.answer else self.opening.digest
         return replace(self.opening, tokens=(*self.opening.tokens, *self.answer), digest=digest)
+
+    def pass_minimum(self) -> bool:
+        """Once `min_tokens` have come, the rest is asked for as after a broken link. Return whether there is a rest."""
+        at_minimum = self.opening != self._whole and len(self.answer) == self.options.min_tokens
+        self.opening = self._whole
+        if goes_on := at_minimum and self.finish == m.Finish.LENGTH and self._room > 0:
+            self.finish = m.Finish.NO
+            self._handshake = []
+        return goes_on
 
     def listen(self, notify: Callable[[Event], None]) -> None:
         """A drafter that starts from `resumed` in mid-answer first hears how the present connection began."""
@@ -116,6 +126,10 @@ class Session:
                 self._handshake.append(Received(message, (), now))
                 self.notify(self._handshake[-1])
                 return
+            case m.Cached() if self.ready and message.tokens < self.opening.prompt_length + len(self.answer):
+                if not self.answer:  # A request that resumes finds its own tokens there.
+                    self.stats.cached_tokens = message.tokens
+                return
             case m.Verdict() if self.ready and self._mode == m.Mode.ROUNDS and message.accepted <= len(self._round):
                 tokens = (*self._round[: message.accepted], message.token)
                 sources = (m.Source.DRAFT,) * message.accepted
@@ -143,7 +157,9 @@ class Session:
 
     def go_local(self, draft: Info, cause: str) -> None:
         """From here on the draft writes the text, for as long as its context lasts."""
-        self.opening = replace(self.opening, max_length=min(self.opening.max_length, draft.context_length))
+        self.opening, self._whole = (
+            replace(each, max_length=min(each.max_length, draft.context_length)) for each in (self.opening, self._whole)
+        )
         self.stats.local_from = len(self.answer)
         self.stats.note = cause
         if not self.answer:
@@ -170,6 +186,12 @@ class Session:
         elif last.text or last.reasoning or last.tool_calls:
             self._deliver(last)
 
+    def _until_minimum(self, opening: m.Open) -> m.Open:
+        biases = dict(opening.sampling.logit_bias) | dict.fromkeys(self.end_tokens, -100.0)
+        sampling = replace(opening.sampling, logit_bias=tuple(sorted(biases.items())))
+        length = min(opening.max_length, opening.prompt_length + self.options.min_tokens)
+        return replace(opening, sampling=sampling, max_length=length)
+
     def _result(self, pieces: Sequence[Piece]) -> Result:
         calls = [call for piece in pieces for call in piece.tool_calls]
         stopped = self.finish == m.Finish.STOP or self._parser.stopped
@@ -181,6 +203,7 @@ class Session:
             scheme=schemes.reported(self.options.scheme, self.stats.local_from == 0).name,
             seed=self.opening.seed if self.options.must_repeat and not fell_back else None,
             stats=self.stats,
+            stop_string=self._parser.stops.found,
             reasoning="".join(piece.reasoning for piece in pieces),
             tool_calls=calls,
             logprobs=None if self.opening.logprobs is None else [piece.logprob for piece in pieces if piece.logprob],
@@ -213,6 +236,7 @@ class Session:
             else:
                 stats.resampled += last == "corrected"
             self.answer.append(token)
+            self._parser.stops.is_armed = len(self.answer) > self.options.min_tokens
             piece = self._parser.push(token, hidden=token in self.end_tokens)
             logprob = self._logprob(token, logprobs[index].logprob, logprobs[index].top) if logprobs else None
             origin = "accepted" if source else last

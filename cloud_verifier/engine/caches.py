@@ -27,6 +27,7 @@ class Lease:
     size: int = 0  # and the bytes reserved for them.
     tokens: Sequence[int] = ()  # What it holds, while it is parked,
     chat_length: int = 0  # and how many of those its chat's next turn is sure to start with.
+    first_prompt: int = 0  # The same for that chat's first turn, which is left even if a template rewrites the others.
 
 
 class _Displaced(NamedTuple):
@@ -72,8 +73,9 @@ class Caches:
                 if returning and shared < lease.chat_length:
                     continue
                 count = min(shared, len(tokens) - 1)  # The last token is run again, for its logits.
-                # Taking a cache ends its use to the chat that it came from, so most of it must be of use here.
-                if count > saved and 2 * shared >= len(lease.tokens) and self._backend.can_rewind(lease.cache, count):
+                # Taking a cache ends its use to the chat that it came from, so for another most of it must be of use.
+                is_worth_it = shared >= lease.first_prompt > 0 or 2 * shared >= len(lease.tokens)
+                if count > saved and is_worth_it and self._backend.can_rewind(lease.cache, count):
                     best = lease
                     saved = count
         return best, saved
@@ -86,6 +88,8 @@ class Caches:
         self._parked.remove(lease)
         if saved < lease.chat_length:
             self._displaced.append(_Displaced(scope, list(lease.tokens[: lease.chat_length])))
+        if saved < lease.first_prompt:
+            lease.first_prompt = 0
         lease.repeatable = repeatable
         lease.tokens = ()
         return lease, saved
@@ -106,6 +110,7 @@ class Caches:
         """Keep a cache until its memory is needed, in case a chat's next turn starts with `tokens`."""
         lease.tokens = tokens
         lease.chat_length = min(len(tokens), prompt_length - _ANSWER_OPENING)
+        lease.first_prompt = lease.first_prompt or max(0, lease.chat_length)
         self._parked.append(lease)
         if len(self._parked) > self._max_parked:
             self.drop(self._parked.pop(0))

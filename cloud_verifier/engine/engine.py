@@ -233,6 +233,7 @@ class Engine:
             if not request.wants_pass:  # It was evicted for an older request in this very batch.
                 return False
             request.lease, request.cached = self.caches.take(request.scope, request.tokens, request.opening.repeatable)
+            request.reused = request.cached
         lease = request.lease
         if len(request.tokens) + MAX_ROUND <= lease.room or request.opening.max_length <= lease.room:
             return True

@@ -59,6 +59,7 @@ class Request:
         self.unsent = deque[m.Downlink]()
         self.lease: Lease | None = None
         self.cached = 0  # How many of the tokens are in the lease's cache.
+        self.reused = 0  # How many of those it found there.
         self.may_park = True  # Whether that cache may serve a later request.
         self.last_pass = -1
         self.last_pass_at = 0.0
@@ -171,6 +172,8 @@ class Request:
                 decision = decision._replace(tokens=decision.tokens[:length], logprobs=decision.logprobs[:length])
                 self.finish = m.Finish.STOP
                 break
+        if self.reused and self.opening.full_stats and len(self.tokens) == len(self.opening.tokens):
+            self.unsent.append(m.Cached(self.reused))
         self.tokens += decision.tokens
         self.cached = len(self.tokens) - 1
         if not self._room and not self.finish:

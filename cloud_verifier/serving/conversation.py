@@ -126,7 +126,7 @@ class Conversation:
         if isinstance(message, m.Failure):
             self._closing |= message.code == Code.UNAVAILABLE  # A new socket may reach a replica that works.
             self._record(self._answers.popleft(), Code(message.code).name.lower(), now, message.reason)
-        elif not isinstance(message, m.Ready):
+        elif not isinstance(message, m.Ready | m.Cached):
             if answer.admitted_at is not None:
                 self._metrics.first_token_seconds.observe(now - answer.admitted_at)
                 answer.admitted_at = None

@@ -42,6 +42,10 @@ _log = logging.getLogger(__name__)
 MakeDraft = Callable[[Backend], ServerDraft | None]
 
 _TYPICAL_TEXT = 1024  # Tokens.
+_NO_SUCH_ROUTE = (
+    "there is no such route: this is an sqs-sd verifier, which serves /v1/generate, /v1/info, /v1/tokenizer and "
+    "/v1/forget to edges. For OpenAI's or Anthropic's API, run `sqs-edge serve --cloud <this URL>` and call that"
+)
 _MAX_BODY = 1024  # Bytes.
 _WIRE_LIMITS = {
     "frame_bytes": m.MAX_FRAME,
@@ -146,6 +150,8 @@ class Verifier:
     @web.middleware
     async def _handle_refusals(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         try:
+            if unrouted := request.match_info.http_exception:
+                raise RefusedError(unrouted.status, _NO_SUCH_ROUTE)
             return await handler(request)
         except RefusedError as error:
             extra = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}

@@ -19,6 +19,7 @@ from edge_runtime.drafting.timing import Timing
 from edge_runtime.options import Options
 from edge_runtime.session import Session
 from edge_runtime.target import Target
+from edge_runtime.text.infill import Infill
 from edge_runtime.text.prompt import Prompt
 from sqs_core.drafting.foreign import ForeignText
 from sqs_core.drafting.model import Decoders
@@ -162,7 +163,7 @@ def encode_for_draft(draft: Target, target: Target, prompt: Prompt, options: Opt
     is_chat = target.encoder.is_chat(prompt, options.raw)
     if is_chat and isinstance(prompt, str):
         prompt = [{"role": "user", "content": prompt}]
-    if is_chat or isinstance(prompt, str):
+    if is_chat or isinstance(prompt, str | Infill):
         with suppress(InputError):  # Its template may refuse a role, or tools.
             return draft.encode(prompt, replace(options, raw=not is_chat))
     return None

@@ -2,6 +2,7 @@
 
 import json
 import reprlib
+import secrets
 from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from typing import Any, ClassVar, TypeVar
 from pydantic import BaseModel, ValidationError, create_model
 
 from edge_runtime.endpoint.errors import FieldError
+from edge_runtime.endpoint.store import Caller, ResponseStore
 from edge_runtime.keywords import KEYWORDS
 from edge_runtime.text.chat import MAX_NESTING
 from edge_runtime.text.prompt import Prompt
@@ -23,7 +25,7 @@ MAX_VALUES = 2**18
 MAX_MESSAGES = 2**15
 MAX_CHOICES = 128
 
-_CALLER_FIELDS = ("user", "safety_identifier", "prompt_cache_key")
+_CALLER_FIELDS = ("user", "safety_identifier", "prompt_cache_key", "cache_salt")
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _COMPLAINTS = {  # In place of pydantic's words, by its kind of error.
     "missing": ("is required", "missing_required_parameter"),
@@ -40,6 +42,7 @@ class Generation:
     prompts: Sequence[Prompt]
     options: JsonObject  # None stands for the endpoint's default.
     n: int = 1
+    left_out: tuple[str, ...] = ()  # For the log: what clients send unasked, and the answer is made without.
 
 
 class Body(BaseModel, strict=True):
@@ -52,6 +55,7 @@ class Body(BaseModel, strict=True):
     forms: ClassVar[dict[str, str]] = {}  # The complaint about a field that has several forms.
 
     stream: bool = False
+    _caller: Caller
 
     @abstractmethod
     def generation(self) -> Generation: ...
@@ -70,12 +74,19 @@ def with_options(*names: str) -> Callable[[type[B]], type[B]]:
     return lambda kind: create_model(kind.__name__, __base__=kind, **fields)
 
 
-def parse(data: bytes, kind: type[Body]) -> tuple[Body, Generation, str]:
-    """The third is what the request says of who is calling. A null stands for the default. It blocks."""
+def by_type(default: str) -> Callable[[object], str]:
+    """Tells the members of a union apart by their `type`. Each needs a `Tag` of that name, in angle brackets."""
+    return lambda value: f"<{(value.get('type') if isinstance(value, dict) else None) or default}>"
+
+
+def parse(
+    data: bytes, kind: type[Body], key: int = 0, store: ResponseStore | None = None
+) -> tuple[Body, Generation, str]:
+    """The third is the request's scope within its key. A null stands for the default. It blocks."""
     fields = {name: value for name, value in _json_object(data).items() if value is not None}
     known = {*kind.model_fields, *kind.ignored, *_CALLER_FIELDS, "metadata"}
     for name, value in fields.items():
-        neutral = any(type(value) is type(each) and value == each for each in kind.neutral.get(name, ()))
+        neutral = any(_same(value, each) for each in kind.neutral.get(name, ()))
         if not (name in known or neutral):
             ending = f": {kind.reasons[name]}" if name in kind.reasons else ""
             if name in kind.neutral:
@@ -86,7 +97,14 @@ def parse(data: bytes, kind: type[Body]) -> tuple[Body, Generation, str]:
     except ValidationError as error:
         raise _field_error(error, kind.forms) from None
     user_id = metadata.get("user_id") if isinstance(metadata := fields.get("metadata"), dict) else None
-    return body, body.generation(), json.dumps([*map(fields.get, _CALLER_FIELDS), user_id])
+    labels = json.dumps([*map(fields.get, _CALLER_FIELDS), user_id])
+    body._caller = Caller(key, labels, store or ResponseStore())
+    return body, body.generation(), secrets.token_hex(16) if fields.get("cache_prompt") is False else labels
+
+
+def _same(a: object, b: object) -> bool:
+    """As JSON values: 1 is 1.0, and is not true."""
+    return a == b and isinstance(a, bool) == isinstance(b, bool)
 
 
 def _json_object(data: bytes) -> JsonObject:

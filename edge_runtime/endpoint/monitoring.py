@@ -3,9 +3,10 @@
 import logging
 import secrets
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import partial
 from time import perf_counter
+from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
@@ -18,11 +19,14 @@ _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _PROBES = ("/health", "/ready", "/metrics")
 _TOTALS = {  # Each with its field of `Stats`.
     "prompt_tokens": ("prompt_tokens", "Tokens in prompts."),
+    "cached_tokens": ("cached_tokens", "Tokens in prompts that the verifier did not have to read."),
     "tokens": ("tokens", "Tokens written."),
     "accepted_tokens": ("accepted", "Tokens written that were drafted or hinted."),
     "passes": ("passes", "The target's passes."),
     "reconnects": ("reconnects", "Reconnections to the verifier."),
 }
+_OF_A_PROMPT = ("prompt_tokens", "cached_tokens")
+_OF_THE_FIRST_CHOICE = ("first_token_s", "local_from")
 
 
 @dataclass
@@ -38,8 +42,24 @@ class RequestRecord:
     status: int = 200
     details: dict[str, object] = field(default_factory=dict)
     stats: list[Stats] = field(default_factory=list)  # Of each choice that has begun.
+    n: int = 1  # Choices for each prompt.
     started_at: float = field(default_factory=perf_counter)
     first_token_s: float | None = None
+
+    def totals(self) -> dict[str, Any]:
+        """The fields of `Stats` over all choices, for the reply and the log alike. Each prompt counts once."""
+        totals = asdict(self.stats[0])
+        for index, stats in enumerate(self.stats[1:], 1):
+            for name, value in asdict(stats).items():
+                counts = name not in _OF_THE_FIRST_CHOICE and not (name in _OF_A_PROMPT and index % self.n)
+                if counts and isinstance(value, int | float):
+                    totals[name] += value
+            for source, count in stats.accepted_from.items():
+                totals["accepted_from"][source] = totals["accepted_from"].get(source, 0) + count
+        if len(self.stats) > 1:
+            seconds = sum(stats.tokens / stats.tokens_per_s for stats in self.stats if stats.tokens_per_s)
+            totals["tokens_per_s"] = totals["tokens"] / seconds if seconds else 0.0
+        return totals
 
     def fail(self, error: Exception) -> ErrorReply:
         reply = ErrorReply.of(error, self.field_names)
@@ -87,8 +107,9 @@ class Monitor:
             self._request_seconds.observe(seconds)
             fields["first_token_s"] = round(record.first_token_s, 3)
         if record.stats:
+            totals = record.totals()
             for name, (stat, _) in _TOTALS.items():
-                fields[name] = total = sum(getattr(stats, stat) for stats in record.stats)
+                fields[name] = total = totals[stat]
                 self._totals[name].inc(total)
                 if key:
                     self._key_totals[name].labels(key).inc(total)

@@ -1,15 +1,26 @@
-"""What every dialect's reply is made from: one stream of pieces, each with the number of its choice."""
+"""What every dialect's reply is made from: one stream of pieces, for one choice after another."""
 
+import json
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, field
-from typing import Generic
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Generic, NamedTuple
 
 from edge_runtime.endpoint.bodies import B, JsonObject
-from edge_runtime.endpoint.errors import ErrorReply
-from edge_runtime.results import Piece, Result
+from edge_runtime.endpoint.errors import ErrorReply, MalformedCallError
+from edge_runtime.endpoint.monitoring import RequestRecord
+from edge_runtime.results import Piece, Result, Stats
 from edge_runtime.target import TargetCache
+
+
+class CallFragment(NamedTuple):
+    number: int  # Of the call, from 0.
+    id: str
+    name: str
+    arguments: str  # Never empty in a call's first fragment: clients take no arguments for an empty object.
+    is_first: bool
+    is_last: bool  # The call is whole, and may be run.
 
 
 @dataclass
@@ -17,11 +28,52 @@ class ChoiceState:
     """One answer, as far as it has come."""
 
     index: int
+    stats: Stats  # Filled in as the answer goes.
     begun: bool = False  # Whether any event has been made of it.
+    ended: bool = False  # A dialect sets it to end the answer by a rule of its own. No result comes then.
     tokens: int = 0
     reasoning_tokens: int = 0  # Up to the last that gave reasoning.
-    calls: int = 0
+    fragments: list[CallFragment] = field(default_factory=list)  # Of the latest piece.
     result: Result = field(init=False)  # From its last piece on.
+    _open: list[CallFragment] = field(default_factory=list)  # Those so far of a call that is not yet whole.
+    _calls: int = 0
+
+    def take(self, piece: Piece, streams: bool) -> Piece:
+        """A call that has begun to stream cannot be taken back. If it proves malformed, the stream must fail.
+
+        If it is cut off, the dialect's own word for that ends the stream, and the text of the call is not sent again.
+        """
+        self.tokens += piece.token_id is not None
+        if piece.reasoning:
+            self.reasoning_tokens = self.tokens
+        if piece.result:
+            self.result = piece.result
+        unfinished = self._open and not piece.tool_calls
+        self.fragments = list(self._fragments(piece, streams))
+        if unfinished and (piece.text or piece.reasoning or piece.result):
+            if piece.result.finish_reason != "length" if piece.result else piece.token_id is not None:
+                raise MalformedCallError(self._open[0].name)
+            return replace(piece, text="", reasoning="")
+        return piece
+
+    def _fragments(self, piece: Piece, streams: bool) -> Iterator[CallFragment]:
+        for call in piece.tool_calls:
+            sent = "".join(each.arguments for each in self._open)
+            if not call.arguments.startswith(sent):
+                raise MalformedCallError(self._open[0].name)
+            yield self._fragment(call.id, call.name, call.arguments[len(sent) :], is_last=True)
+        delta = piece.call_delta
+        if streams and delta and delta.arguments and all(call.id != delta.id for call in piece.tool_calls):
+            yield self._fragment(delta.id, delta.name, delta.arguments, is_last=False)
+
+    def _fragment(self, call_id: str, name: str, arguments: str, is_last: bool) -> CallFragment:
+        if self._open and self._open[0].id != call_id:
+            raise MalformedCallError(self._open[0].name)
+        self._open.append(fragment := CallFragment(self._calls, call_id, name, arguments, not self._open, is_last))
+        if is_last:
+            self._open = []
+            self._calls += 1
+        return fragment
 
 
 @dataclass
@@ -30,24 +82,20 @@ class Reply(ABC, Generic[B]):
 
     body: B
     options: JsonObject
-    request_id: str
+    record: RequestRecord
     targets: TargetCache
     model: Callable[[], str]  # A request may find that the target has changed.
     created: int = field(default_factory=lambda: int(time.time()))
     choices: list[ChoiceState] = field(default_factory=list)
 
-    def add(self, index: int, piece: Piece) -> str:
-        """Choices come one after another."""
-        if index == len(self.choices):
-            self.choices.append(ChoiceState(index))
-        choice = self.choices[index]
-        choice.tokens += piece.token_id is not None
-        choice.calls += len(piece.tool_calls)
-        if piece.reasoning:
-            choice.reasoning_tokens = choice.tokens
-        if piece.result:
-            choice.result = piece.result
-        events = self.events(choice, piece)
+    def next_choice(self) -> ChoiceState:
+        self.record.stats.append(stats := Stats())
+        self.choices.append(ChoiceState(len(self.choices), stats))
+        return self.choices[-1]
+
+    def add(self, piece: Piece) -> str:
+        choice = self.choices[-1]
+        events = self.events(choice, choice.take(piece, self.body.stream))
         choice.begun |= bool(events)
         return events
 
@@ -63,13 +111,21 @@ class Reply(ABC, Generic[B]):
     @abstractmethod
     def whole(self) -> JsonObject: ...
 
+    def keep_alive(self) -> str:
+        """What a stream sends while it has nothing to say."""
+        return ": keep-alive\n\n"
+
     @staticmethod
     def error_body(error: ErrorReply) -> JsonObject:
         """OpenAI's shape, unless a dialect has its own."""
         kind = "invalid_request_error" if error.status < 500 else "server_error"
         return {"error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}}
 
+    def stats_fields(self) -> JsonObject:
+        """Of all the choices so far. The model is named again, since the draft may have answered alone."""
+        first = self.choices[0].result  # Its seed is the request's.
+        return {"model": first.stats.model, "sqs": {"scheme": first.scheme, "seed": first.seed, **self.record.totals()}}
 
-def stats_fields(result: Result) -> JsonObject:
-    """The model is named again, since the draft may have answered alone."""
-    return {"model": result.stats.model, "sqs": {"scheme": result.scheme, "seed": result.seed, **asdict(result.stats)}}
+
+def event(data: JsonObject, named: bool = False) -> str:
+    return (f"event: {data['type']}\n" if named else "") + f"data: {json.dumps(data)}\n\n"

@@ -4,13 +4,13 @@ import asyncio
 import hashlib
 import logging
 import secrets
-import socket
 import time
 from collections import Counter
 from collections.abc import AsyncGenerator, Iterator, Sequence
 from contextlib import aclosing, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
+from datetime import datetime, timezone
 from typing import Any
 
 from aiohttp import web
@@ -19,13 +19,15 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from edge_runtime.client import AsyncClient
 from edge_runtime.endpoint.bodies import MAX_BODY_BYTES, Body, Generation, JsonObject, parse
-from edge_runtime.endpoint.dialects import DIALECTS
-from edge_runtime.endpoint.dialects.responses import STATELESS
+from edge_runtime.endpoint.dialects import COUNTERS, DIALECTS
+from edge_runtime.endpoint.dialects.messages_reply import MessagesReply
+from edge_runtime.endpoint.errors import NOT_STORED
 from edge_runtime.endpoint.monitoring import Monitor, RequestRecord
 from edge_runtime.endpoint.page import PAGE_ROUTES, page_file
 from edge_runtime.endpoint.replies import Reply
+from edge_runtime.endpoint.store import ResponseStore
+from edge_runtime.endpoint.streams import deadline, send_events
 from edge_runtime.options import Options
-from edge_runtime.results import Stats
 from edge_runtime.transport.http import TransientError
 from sqs_core.errors import SqsError
 from sqs_core.plumbing.web.access import RefusedError, refuse_foreign, refuse_forwarded
@@ -34,11 +36,9 @@ from sqs_core.plumbing.web.keys import Keys
 _log = logging.getLogger(__name__)
 
 _MAX_REQUESTS = 64  # At once.
-_STALL_S = 60  # For a caller to send its body, or to make room for the next event.
-_SEND_BUFFER_BYTES = 2**15  # Left alone, the kernel takes megabytes from a stream that nobody reads.
+_COUNTED_BEYOND = 2**16  # Tokens past the context. An agent counts a prompt to learn whether it fits.
 _DRAIN_S = 30
 _PROBE_S = 3
-_EVENT_STREAM = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
 
 _record = ContextVar[RequestRecord]("record")  # From the middleware to the handler, which runs in the same task.
@@ -61,6 +61,7 @@ class Endpoint:
         self._running: dict[asyncio.Task[Any], int] = {}  # Each request's key.
         self._probe: asyncio.Task[bool] | None = None
         self._stopping = False
+        self._store = ResponseStore()
         self._monitor = Monitor(lambda: len(self._running))
         self.app = web.Application(middlewares=[self._guard], client_max_size=MAX_BODY_BYTES)
         self.app.on_response_prepare.append(self._add_headers)
@@ -71,7 +72,9 @@ class Endpoint:
         router.add_get("/metrics", self._metrics)
         router.add_get("/v1/models", self._models)
         router.add_get("/v1/models/{name:.+}", self._models)
-        router.add_route("*", "/v1/responses/{id:.+}", self._stored_response)
+        router.add_get("/v1/responses/{id:resp_[^/]*}", self._stored_response)
+        router.add_delete("/v1/responses/{id:resp_[^/]*}", self._stored_response)
+        router.add_routes(web.post(route, self._count) for route in COUNTERS)
         router.add_routes(web.post(route, self._answer) for route in DIALECTS)
 
     async def start(self, url: str) -> str:
@@ -106,6 +109,10 @@ class Endpoint:
         resource = request.match_info.route.resource
         route = resource.canonical if resource else "unknown"
         body_kind, reply_kind = DIALECTS.get(route, (Body, Reply))
+        if route not in DIALECTS and (
+            request.path.startswith("/v1/messages") or "anthropic-version" in request.headers
+        ):
+            reply_kind = MessagesReply
         record = RequestRecord(route, request.path, body_kind.field_names)
         _record.set(record)
         try:
@@ -119,8 +126,11 @@ class Endpoint:
                 wanted = request.headers.get("Access-Control-Request-Headers", "")
                 return web.Response(status=204, headers={"Access-Control-Allow-Headers": wanted})
             if self.keys and route not in PAGE_ROUTES:
-                record.key = self.keys.owner(request.headers)
+                record.key = self._owner(request)
                 record.key_name = self.keys.names.get(record.key, "")
+            if unrouted := request.match_info.http_exception:
+                served = f"POST {', '.join([*DIALECTS, *COUNTERS])}, and GET /v1/models"
+                raise RefusedError(unrouted.status, f"there is no such route: this endpoint serves {served}")
             return await handler(request)
         except asyncio.CancelledError:
             record.hang_up()
@@ -135,7 +145,7 @@ class Endpoint:
 
     async def _add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
         if record := _record.get(None):  # aiohttp answers a malformed request by itself.
-            response.headers["X-Request-Id"] = record.id
+            response.headers["X-Request-Id"] = response.headers["Request-Id"] = record.id
         if (origin := request.headers.get("Origin")) in self.origins:
             response.headers.update({"Access-Control-Allow-Origin": str(origin), "Vary": "Origin"})
 
@@ -155,11 +165,34 @@ class Endpoint:
         await self._verifier_is_up()  # With no answer, the last name holds.
         if not self._model():
             raise RefusedError(503, "the verifier has not answered yet")
-        card = {"id": self._model(), "object": "model", "created": self._created, "owned_by": "sqs-sd"}
-        return web.json_response(card if request.match_info else {"object": "list", "data": [card]})
+        target = self.client._targets.current
+        name, context = self._model(), target.info.context_length if target else None
+        card = {"id": name, "object": "model", "created": self._created, "owned_by": "sqs-sd"}
+        card |= dict.fromkeys(("context_length", "max_model_len", "max_input_tokens"), context)  # Clients differ.
+        since = datetime.fromtimestamp(self._created, timezone.utc).isoformat()
+        card |= {"type": "model", "display_name": name, "created_at": since, "lifecycle": "active"}  # Anthropic's.
+        listing = {"object": "list", "data": [card], "has_more": False, "first_id": name, "last_id": name}
+        return web.json_response(card if request.match_info else listing)
 
     async def _stored_response(self, request: web.Request) -> web.Response:
-        raise RefusedError(404, f"there is no such response: {STATELESS}")
+        """With no body there are no labels, so the key alone decides."""
+        place = _record.get().key, request.match_info["id"]
+        if not (stored := self._store.get(*place)):
+            raise RefusedError(404, f"there is no such response: {NOT_STORED}")
+        if request.method != "DELETE":
+            return web.json_response(body=stored.response)
+        self._store.delete(*place)
+        return web.json_response({"id": place[1], "object": "response", "deleted": True})
+
+    def _owner(self, request: web.Request) -> int:
+        """Anthropic's clients send a key in a header of its own, and may send an unrelated token beside it."""
+        if key := request.headers.get("X-Api-Key"):
+            try:
+                return self.keys.owner({"Authorization": f"Bearer {key}"})
+            except RefusedError:
+                if "Authorization" not in request.headers:
+                    raise
+        return self.keys.owner(request.headers)
 
     async def _verifier_is_up(self) -> bool:
         """Callers share one probe. It outlasts their wait, since it may have a new tokenizer to download."""
@@ -182,20 +215,39 @@ class Endpoint:
         record = _record.get()
         body_kind, reply_kind = DIALECTS[record.route]
         with self._admitted(record.key):  # Before the body is read, which bounds the memory that bodies take.
-            with _deadline(request, "sent no whole body"):
-                data = await request.read()
-            body, generation, caller = await asyncio.to_thread(parse, data, body_kind)
-            given = {name: value for name, value in generation.options.items() if value is not None}
-            options = self.options | given | {"cache_scope": f"{self._secret} {record.key} {caller}"}
-            options["template_options"] = self.options.get("template_options", {}) | given.get("template_options", {})
-            reply = reply_kind(body, options, record.id, self.client._targets, self._model)
+            body, generation, options = await self._read(request, body_kind)
+            reply = reply_kind(body, options, record, self.client._targets, self._model)
             # aiohttp cancels this handler when the client hangs up, and closing the stream then frees both ends.
             async with aclosing(self._events(generation, reply, record)) as events:
                 if body.stream:
-                    return await _stream(request, reply, events, record)
+                    return await send_events(request, reply, events)
                 async for _ in events:
                     pass
             return web.json_response(reply.whole())
+
+    async def _count(self, request: web.Request) -> web.Response:
+        record = _record.get()
+        body_kind, reply = COUNTERS[record.route]
+        with self._admitted(record.key):
+            body, generation, options = await self._read(request, body_kind)
+            target = await self.client._target(settings := Options.given(options))
+            limit = target.info.longest_prompt + _COUNTED_BEYOND
+            tokens = await asyncio.to_thread(target.encoder.encode, generation.prompts[0], settings, limit)
+            return web.json_response(reply(body, tokens, target.info))
+
+    async def _read(self, request: web.Request, kind: type[Body]) -> tuple[Body, Generation, JsonObject]:
+        """The third is the options: the request's own, over the endpoint's defaults."""
+        record = _record.get()
+        with deadline(request, record, "sent no whole body"):
+            data = await request.read()
+        body, generation, scope = await asyncio.to_thread(parse, data, kind, record.key, self._store)
+        record.n = generation.n
+        if generation.left_out:
+            record.details["left_out"] = ",".join(dict.fromkeys(generation.left_out))
+        given = {name: value for name, value in generation.options.items() if value is not None}
+        options = self.options | given | {"cache_scope": f"{self._secret} {record.key} {scope}"}
+        options["template_options"] = self.options.get("template_options", {}) | given.get("template_options", {})
+        return body, generation, options
 
     @contextmanager
     def _admitted(self, key: int) -> Iterator[None]:
@@ -225,15 +277,17 @@ class Endpoint:
         try:
             for index in range(n * len(generation.prompts)):
                 options = reply.options | {"seed": _choice_seed(reply.options.get("seed"), index % n)}
-                record.stats.append(stats := Stats())
+                choice = reply.next_choice()
                 prompt = generation.prompts[index // n]
-                async with aclosing(self.client._stream(prompt, options, int(record.id, 16), stats)) as stream:
+                async with aclosing(self.client._stream(prompt, options, int(record.id, 16), choice.stats)) as stream:
                     async for piece in stream:
                         record.first_token_s = record.first_token_s or time.perf_counter() - record.started_at
                         if piece.result:
                             record.details["finish"] = piece.result.finish_reason
-                        if events := reply.add(index, piece):
+                        if events := reply.add(piece):
                             yield events
+                        if choice.ended:
+                            break
         except asyncio.CancelledError:
             if self._stopping:
                 raise RefusedError(503, "the endpoint stopped before the answer was complete") from None
@@ -250,44 +304,3 @@ def _choice_seed(seed: int | None, number: int) -> int | None:
     if seed is None or number == 0:
         return seed
     return int.from_bytes(hashlib.sha256(f"{seed} {number}".encode()).digest(), "big") % 2**53
-
-
-@contextmanager
-def _deadline(request: web.Request, fault: str) -> Iterator[None]:
-    """Drop a caller that keeps its handler waiting. aiohttp then cancels the handler, as for one that hung up."""
-
-    def drop() -> None:
-        _record.get().details["error"] = f"the caller {fault} in {_STALL_S} s"
-        if request.transport:
-            request.transport.abort()
-
-    timer = asyncio.get_running_loop().call_later(_STALL_S, drop)
-    try:
-        yield
-    finally:
-        timer.cancel()
-
-
-async def _stream(
-    request: web.Request, reply: Reply[Any], events: AsyncGenerator[str, None], record: RequestRecord
-) -> web.StreamResponse:
-    response = web.StreamResponse(headers=_EVENT_STREAM)
-    if connection := request.get_extra_info("socket"):
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _SEND_BUFFER_BYTES)
-
-    async def send(text: str) -> None:
-        await response.prepare(request)  # Not before the first event, so that an early failure gets its status.
-        with _deadline(request, "read nothing"):
-            await response.write(text.encode())
-
-    try:
-        async for text in events:
-            await send(text)
-    except ConnectionError:
-        record.hang_up()
-    except Exception as error:
-        if not response.prepared:
-            raise
-        with suppress(ConnectionError):
-            await send(reply.fail(record.fail(error)))
-    return response

@@ -28,6 +28,7 @@ class AnswerParser:
     """With no `splitter`, all of the answer is text."""
 
     def __init__(self, detokenizer: Detokenizer, splitter: Splitter | None = None) -> None:
+        self.stops = detokenizer.stops
         self._detokenizer = detokenizer
         self._splitter = splitter
         self._is_complete = False

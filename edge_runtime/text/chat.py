@@ -82,9 +82,17 @@ def _with_parsed_arguments(call: JsonMapping, samples: TemplateSamples) -> JsonM
 
 
 def with_one_system_message(messages: Sequence[JsonMapping]) -> list[JsonMapping]:
-    rules = [each["content"] for each in messages if each["role"] in SYSTEM_ROLES]
-    others = [each for each in messages if each["role"] not in SYSTEM_ROLES]
-    return [{"role": "system", "content": "\n\n".join(rules)}, *others]
+    """Those at the start are joined. A later one stays in its place, or each would cost an agent its whole cache."""
+    turns: list[tuple[JsonMapping, list[str]]] = []
+    for message in messages:
+        is_rule = message["role"] in SYSTEM_ROLES
+        previous = turns[-1][0]["role"] if turns else None
+        if (is_rule and previous not in (None, "assistant")) or (message["role"] == "user" and previous == ""):
+            turns[-1][1].append(message["content"])
+        else:  # A rule that follows an answer begins the user's turn. "" marks it as such.
+            role = message["role"] if not is_rule else "" if turns else "system"
+            turns.append(({**message, "role": role}, [message["content"]]))
+    return [{**first, "role": first["role"] or "user", "content": "\n\n".join(texts)} for first, texts in turns]
 
 
 def with_short_ids(message: JsonMapping) -> JsonMapping:

@@ -18,10 +18,15 @@ class StopMatcher:
 
     def __init__(self, stops: Sequence[str], unprinted: Mapping[int, str]) -> None:
         """`unprinted` has the spelling that each placeholder, by its code point, matches as a whole."""
-        self.stopped = False
+        self.found: str | None = None
+        self.is_armed = True  # While it is not, the text goes by unread.
         self._stops = stops
         self.unprinted = unprinted
         self._held = ""
+
+    @property
+    def stopped(self) -> bool:
+        return self.found is not None
 
     def would_stop(self, new: str) -> bool:
         spelt = (self._held + new).translate(self.unprinted)
@@ -29,7 +34,7 @@ class StopMatcher:
 
     def feed(self, new: str, final: bool = False) -> str:
         text = "" if self.stopped else self._held + new
-        cut = self._cut(text, final) if self._stops else len(text)
+        cut = self._cut(text, final) if self._stops and self.is_armed else len(text)
         self._held = text[cut:]
         return text[:cut].translate(dict.fromkeys(self.unprinted))
 
@@ -38,10 +43,12 @@ class StopMatcher:
         offsets = accumulate((len(self.unprinted.get(ord(each), each)) for each in text), initial=0)
         places = {offset: index for index, offset in enumerate(offsets)}  # From `spelt` back to `text`.
         found = [stop for stop in self._stops if stop in spelt]
-        starts = [at for stop in found for at in places if spelt.startswith(stop, at) and at + len(stop) in places]
-        self.stopped |= bool(starts)
-        if starts or final:
-            return places[min(starts, default=len(spelt))]
+        starts = [(at, s) for s in found for at in places if spelt.startswith(s, at) and at + len(s) in places]
+        if starts:
+            start, self.found = min(starts)
+            return places[start]
+        if final:
+            return len(text)
         return next(places[at] for at in places if any(stop.startswith(spelt[at:]) for stop in self._stops))
 
 

@@ -12,13 +12,14 @@ from edge_runtime.keywords import JsonMapping
 from edge_runtime.options import Options
 from edge_runtime.text import chat
 from edge_runtime.text.formats import HERMES, SMOLLM2, call_format, tool_template
+from edge_runtime.text.infill import Infill, InfillFormat
 from edge_runtime.text.output import REASONING_MARKER
 from edge_runtime.text.sample import SAMPLE_NAME, SAMPLE_RESULT, SAMPLE_TOOL, TemplateSamples
 from edge_runtime.text.sandbox import sandbox
 from sqs_core.errors import InputError
 from sqs_core.vocabulary import Vocabulary, control_tokens
 
-Prompt = str | Sequence[JsonMapping] | Sequence[int]
+Prompt = str | Sequence[JsonMapping] | Sequence[int] | Infill
 
 _CHUNK = 2**16  # Characters counted at a time. Tokenising takes about 200 bytes of memory for each.
 _CUT_TOKENS = 512  # Cutting a chunk out of its text adds fewer tokens than this, and less than doubles them.
@@ -70,13 +71,17 @@ class PromptEncoder:
         special = [token.content for token in vocabulary.added_tokens if token.special]
         self._plain = _AliasedTokenizer(tokenizer, vocabulary, special)
         self._strict = _AliasedTokenizer(tokenizer, vocabulary, (t.content for t in control_tokens(vocabulary)))
+        self.infill = InfillFormat(tokenizer, self._strict.encode)
 
     def encode(self, prompt: Prompt, options: Options, limit: int) -> list[int]:
         """It blocks, and any number of threads may call it at once. Under `tool_choice` "none", no tool is shown."""
         for name in ("tools", "json_schema", "template_options"):
             chat.check_nesting(name, getattr(options, name))
-        tools = () if options.tool_choice == "none" else options.tools
-        if self.is_chat(prompt, options.raw):
+        tools = [tool for tool in options.tools if options.tool_choice != "none" and not tool.get("defer_loading")]
+        if isinstance(prompt, Infill):
+            self._refuse_early("".join(prompt.texts), limit)
+            tokens = [*self.vocabulary.start_tokens, *self.infill.encode(prompt)]
+        elif self.is_chat(prompt, options.raw):
             if isinstance(prompt, str) and not prompt.strip():
                 raise InputError("the prompt is empty: give it as an argument, or on standard input")
             messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
@@ -102,7 +107,7 @@ class PromptEncoder:
     def is_chat(self, prompt: Prompt, raw: bool) -> bool:
         if isinstance(prompt, str):
             return not raw and bool(self.vocabulary.chat_template)
-        return not all(isinstance(token, Integral) for token in prompt)
+        return not (isinstance(prompt, Infill) or all(isinstance(token, Integral) for token in prompt))
 
     def _raw(self, text: str, limit: int) -> list[int]:
         self._refuse_early(text, limit)

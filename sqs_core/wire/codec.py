@@ -95,6 +95,12 @@ class Codec:
     def _read_ready(self, reader: BitReader) -> m.Ready:
         return m.Ready(m.Mode(reader.read_within(8, 0, m.Mode.ROUNDS, "the mode")), reader.read(32), reader.read(32))
 
+    def _write_cached(self, writer: BitWriter, message: m.Cached) -> None:
+        writer.write(message.tokens, 24)
+
+    def _read_cached(self, reader: BitReader) -> m.Cached:
+        return m.Cached(reader.read_within(24, 1, m.MAX_TEXT, "the number of cached tokens"))
+
     def _write_verdict(self, writer: BitWriter, message: m.Verdict) -> None:
         writer.write(message.finish, 2)
         writer.write(message.accepted, 6)
@@ -186,6 +192,7 @@ _FORMATS: dict[type, tuple[int, _Write, _Read]] = {
     m.Ready: (0x81, Codec._write_ready, Codec._read_ready),
     m.Verdict: (0x82, Codec._write_verdict, Codec._read_verdict),
     m.Tokens: (0x83, Codec._write_tokens, Codec._read_tokens),
+    m.Cached: (0x84, Codec._write_cached, Codec._read_cached),
     m.Failure: (0x8F, Codec._write_failure, Codec._read_failure),
 }
 _READERS = {tag: read for tag, _, read in _FORMATS.values()}

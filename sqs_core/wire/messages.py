@@ -74,7 +74,7 @@ class Open:
     digest: int = 0  # `Info.digest` as the edge knows it, or 0 for no check.
     scope: int = 0  # Requests of one key share caches and hint memory only within a scope. 0 is the socket's own.
     cloud_hints: bool = False  # Whether the verifier may add hints of its own to a stream.
-    full_stats: bool = False  # Whether `Tokens` has `draft_us`, and sources past GRAMMAR. If not, those go as ROWS.
+    full_stats: bool = False  # Whether to send `Cached`, `draft_us`, and sources past GRAMMAR, which else go as ROWS.
     grammar: str = ""  # In llguidance's Lark. It holds for the tokens after the prompt.
     logprobs: int | None = None  # Report each token's log-probability, and this many of the likeliest tokens.
 
@@ -126,6 +126,13 @@ class Ready:
 
 
 @dataclass(frozen=True)
+class Cached:
+    """How many of the Open's tokens an earlier request had left in the cache. It comes just before the first token."""
+
+    tokens: int
+
+
+@dataclass(frozen=True)
 class TokenLogprobs:
     """From the model's own distribution, before any setting or mask."""
 
@@ -169,5 +176,5 @@ class Failure:
 
 
 Uplink = Open | Draft | Hints | Alone | Cancel | Prediction
-Downlink = Ready | Verdict | Tokens | Failure
+Downlink = Ready | Cached | Verdict | Tokens | Failure
 Message = Uplink | Downlink

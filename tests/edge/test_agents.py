@@ -270,11 +270,10 @@ def test_a_response_that_fails_midway_says_so(scripted, monkeypatch):
 @pytest.mark.parametrize(
     ("route", "body", "param", "code"),
     [
-        ("responses", {"previous_response_id": "resp_1"}, "previous_response_id", "unsupported_parameter"),
         ("responses", {"conversation": "conv_1"}, "conversation", "unsupported_parameter"),
-        ("responses", {"store": True}, "store", "unsupported_value"),
+        ("responses", {"background": True}, "background", "unsupported_value"),
         ("responses", {"truncation": "auto"}, "truncation", "unsupported_value"),
-        ("responses", {"input": [{"type": "item_reference", "id": "a"}]}, "input[0].type", "unsupported_value"),
+        ("responses", {"input": [{"type": "compaction", "id": "a"}]}, "input[0].type", "unsupported_value"),
         ("responses", {"input": [{"role": "user"}]}, "input[0].content", "missing_required_parameter"),
         (
             "responses",
@@ -282,7 +281,7 @@ def test_a_response_that_fails_midway_says_so(scripted, monkeypatch):
             "input[0].encrypted_content",
             "invalid_value",
         ),
-        ("responses", {"tools": [{"type": "web_search"}]}, "tools[0].type", "invalid_value"),
+        ("responses", {"tools": [{"type": "file_search"}]}, "tools[0].type", "unsupported_value"),
         ("responses", {"text": {"verbosity": "terse"}}, "text.verbosity", "invalid_value"),
         ("responses", {"max_output_tokens": 0}, "max_output_tokens", "invalid_value"),
         ("responses", {"input": "x" * 3000, "stream": True}, None, "context_length_exceeded"),

@@ -39,7 +39,9 @@ def test_chat_whole_and_streamed(api, expected):
     counted = api.chat.completions.create(
         model="any", messages=HI, stream=True, stream_options={"include_usage": True}, **FIXED
     )
-    assert list(counted)[-1].usage == whole.usage
+    usage = list(counted)[-1].usage
+    assert usage.total_tokens == whole.usage.total_tokens
+    assert usage.prompt_tokens_details.cached_tokens == usage.prompt_tokens - 1
 
 
 def test_completions_whole_and_streamed(api, client):

@@ -14,7 +14,7 @@ import aiohttp
 import openai
 import pytest
 
-from edge_runtime.endpoint import bodies, server
+from edge_runtime.endpoint import bodies, server, streams
 from parts import tiny
 from parts.endpoints import FIXED, endpoint, endpoint_on_a_thread, post, raw_post
 from parts.running import PATIENCE, fetch, metric, port_of, process, refused, run, serving, until
@@ -85,7 +85,7 @@ def test_a_stream_that_nobody_reads_pauses_and_is_then_ended(pair, monkeypatch, 
         return next((each.fields for each in caplog.records if each.fields.get("status") == 499), None)
 
     caplog.set_level("INFO", "edge_runtime.endpoint")
-    monkeypatch.setattr(server, "_STALL_S", 1)
+    monkeypatch.setattr(streams, "_STALL_S", 1)
     with serving(saying(pair, "ab")) as cloud, endpoint_on_a_thread("", cloud) as url:
         with raw_post(url, {"prompt": "a", "stream": True, "max_tokens": 6000}):
             fields = until(dropped)
@@ -95,7 +95,7 @@ def test_a_stream_that_nobody_reads_pauses_and_is_then_ended(pair, monkeypatch, 
 
 
 def test_a_body_that_never_comes_gives_up_its_place(cloud, monkeypatch):
-    monkeypatch.setattr(server, "_STALL_S", 0.1)
+    monkeypatch.setattr(streams, "_STALL_S", 0.1)
     with endpoint_on_a_thread("", cloud) as url, raw_post(url, {"prompt": "a"}, missing=1) as caller:
         with suppress(ConnectionResetError):
             assert caller.recv(1) == b""

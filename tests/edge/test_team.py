@@ -173,12 +173,13 @@ def test_health_is_open_and_metrics_and_the_log_hold_causes_and_counts_but_no_te
     until(lambda: reply._request_id in real.log[-1])
     lines = [json.loads(line) for line in real.log[-5:]]
     assert [tuple(map(line.get, ("status", "key", "path", "param", "error"))) for line in lines] == [
-        (404, 1, "/v1/embeddings", None, "Not Found"),
+        (404, 1, "/v1/embeddings", None, lines[0]["error"]),
         (401, 0, "/v1/models/m", None, "the API key is wrong"),
         (400, 1, "/v1/chat/completions", "temperature", "temperature must be a valid number"),
         (400, 1, "/v1/responses", "tools", "two tools are named"),
         (200, 3, None, None, None),
     ]
+    assert lines[0]["error"].startswith("there is no such route")
     assert lines[-1]["tokens"] == tokens() - before == 3
     assert metric(real.url, "sqs_edge_requests_total", BEARER, route="unknown", status="404") == 1
     written = "".join(real.log) + fetch(f"{real.url}/metrics", headers=BEARER).text

@@ -94,7 +94,9 @@ def test_system_messages_are_joined_only_for_a_template_that_takes_one(otherwise
     family = Family(template + otherwise + "{% else %}[{{ m.role }}: {{ m.content }}]{% endif %}{% endfor %}")
     first, second, late = ({"role": "system", "content": text} for text in "ABC")
     messages = [first, second | {"role": "developer"}, QUESTION, late]
-    assert shown(family, messages) == "[system: A\n\nB\n\nC][user: Hi]"
+    assert shown(family, messages) == "[system: A\n\nB][user: Hi\n\nC]"
+    longer = [*messages, {"role": "assistant", "content": "Yes."}, late, QUESTION]
+    assert shown(family, longer) == shown(family, messages) + "[assistant: Yes.][user: C\n\nHi]"
     assert encode(QWEN, messages) == theirs(QWEN, messages)
 
 

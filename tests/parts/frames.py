@@ -98,6 +98,7 @@ _FRAMES = {
     ),
     "Alone": ({}, [(4, 8)]),
     "Ready": ({"mode": "rounds", "pass_us": 140000, "row_us": 18000}, [(0x81, 8), (1, 8), (140000, 32), (18000, 32)]),
+    "Cached": ({"tokens": 6000}, [(0x84, 8), (6000, 24)]),
     "Ready to stream": ({"mode": "stream", "pass_us": 1, "row_us": 0}, [(0x81, 8), (0, 8), (1, 32), (0, 32)]),
     "Verdict": ({"finish": "no", "accepted": 1, "token": 800}, [(0x82, 8), (0, 2), (1, 6), (800, 10)]),
     "Verdict with an end token": (

@@ -143,7 +143,7 @@ def check_replies(replies, opens):
     """Each answer is a Failure alone, or one Ready and what follows, up to its last frame."""
     starts_answer = True
     for reply in replies:
-        assert type_of(reply) in ((m.Ready, m.Failure) if starts_answer else (m.Verdict, m.Tokens, m.Failure))
+        assert type_of(reply) in ((m.Ready, m.Failure) if starts_answer else (m.Cached, m.Verdict, m.Tokens, m.Failure))
         starts_answer = is_last(reply)
     assert starts_answer
     last_frames = [reply for reply in replies if is_last(reply)]

@@ -8,9 +8,9 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
 from edge_runtime.endpoint.bodies import MAX_MESSAGES, Generation, JsonObject, with_options
 from edge_runtime.endpoint.dialects import openai
 from edge_runtime.endpoint.errors import FieldError
-from edge_runtime.endpoint.replies import ChoiceState
+from edge_runtime.endpoint.replies import CallFragment, ChoiceState
 from edge_runtime.keywords import MAX_TOOLS
-from edge_runtime.results import Logprob, Piece, Result
+from edge_runtime.results import Logprob, Piece, Result, ToolCall
 from sqs_core.wire.messages import MAX_LOGPROBS
 
 _OnlyEmpty = Annotated[None, BeforeValidator(lambda value: value or None)]
@@ -21,6 +21,25 @@ class _ChatTool(BaseModel, strict=True):
 
     type: Literal["function"]
     function: openai.FunctionSpec
+
+
+class _AllowedSet(BaseModel, strict=True):
+    mode: Literal["auto", "required"]
+    tools: list[_ChatTool] = Field(max_length=MAX_TOOLS, fail_fast=True)
+
+
+class _AllowedTools(BaseModel, strict=True):
+    type: Literal["allowed_tools"]
+    allowed_tools: _AllowedSet
+
+
+class _ChatReasoning(BaseModel, strict=True, extra="forbid"):
+    """As OpenRouter has it, and as the Responses API does."""
+
+    effort: str | None = None
+    enabled: bool | None = None
+    exclude: bool | None = None
+    summary: str | None = None
 
 
 class _CalledFunction(BaseModel, strict=True):
@@ -34,7 +53,7 @@ class _ChatCall(BaseModel, strict=True):
     function: _CalledFunction
 
 
-class _SentMessage(BaseModel, strict=True):
+class SentMessage(BaseModel, strict=True):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: openai.TextParts = []
     refusal: str | None = Field(None, exclude=True)
@@ -57,15 +76,27 @@ class _SentMessage(BaseModel, strict=True):
 @with_options("parallel_tool_calls", "split_reasoning", "reasoning_effort")
 @with_options("add_generation_prompt", "continue_final_message")
 class ChatBody(openai.ChoicesBody):
-    messages: list[_SentMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
+    messages: list[SentMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     tools: Annotated[list[_ChatTool], Field(max_length=MAX_TOOLS, fail_fast=True)] | None = None
-    tool_choice: Literal["auto", "none", "required"] | _ChatTool | None = None
+    tool_choice: Literal["auto", "none", "required"] | _ChatTool | _AllowedTools | None = None
+    reasoning: _ChatReasoning | None = None
     verbosity: openai.Verbosity | None = None
 
     def generation(self) -> Generation:
-        options = self.options(self.verbosity) | {"logprobs": self.top_logprobs if self.logprobs else None}
+        options = self.options(self.verbosity)
+        options["logprobs"] = self.top_logprobs if self.logprobs else None
+        options["tools"] = tools = [tool.function.tool() for tool in self.tools or ()]
+        if isinstance(self.tool_choice, _AllowedTools):
+            choice = self.tool_choice.allowed_tools
+            names = [tool.function.name for tool in choice.tools]
+            options |= {"tools": openai.allowed(tools, names), "tool_choice": choice.mode}
+        if reasoning := self.reasoning:
+            effort = "none" if reasoning.enabled is False else reasoning.effort
+            options = {"split_reasoning": True, "reasoning_effort": effort} | options
+            if reasoning.enabled:
+                options["template_options"].setdefault("enable_thinking", True)
         if self.top_logprobs and not self.logprobs:
             raise FieldError("top_logprobs", "needs logprobs to be true")
         if self.echo and not options.get("continue_final_message"):
@@ -83,13 +114,18 @@ class ChatReply(openai.ChoicesReply[ChatBody]):
         if not choice.begun:
             echo = openai.joined(self.body.messages[-1].content) if self.body.echo else ""
             message = {"role": "assistant", "content": echo + part.text}
-        if part.reasoning:
+        if part.reasoning and not (self.body.reasoning and self.body.reasoning.exclude):
             message["reasoning_content"] = part.reasoning
-        calls = list(map(openai.call_entry, part.tool_calls))
-        if calls and self.body.stream:
-            numbered = enumerate(calls, choice.calls - len(calls))
-            message["tool_calls"] = [{"index": index, **call} for index, call in numbered]
-        elif calls:
+        if self.body.stream:
+            message |= {"tool_calls": list(map(_call_delta, choice.fragments))} if choice.fragments else {}
+        elif calls := list(map(openai.call_entry, part.tool_calls)):
             message |= {"content": message["content"] or None, "tool_calls": calls}
         scores = None if logprobs is None else {"content": list(map(openai.logprob_entry, logprobs)), "refusal": None}
         return {"delta" if self.body.stream else "message": message, "logprobs": scores}
+
+
+def _call_delta(fragment: CallFragment) -> JsonObject:
+    """Clients join every string that they are sent, so the id and the name come only once."""
+    if fragment.is_first:
+        return {"index": fragment.number, **openai.call_entry(ToolCall(fragment.id, fragment.name, fragment.arguments))}
+    return {"index": fragment.number, "function": {"arguments": fragment.arguments}}

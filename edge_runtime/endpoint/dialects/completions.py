@@ -11,6 +11,8 @@ from edge_runtime.endpoint.dialects.openai import MAX_PROMPTS, ChoicesBody, Choi
 from edge_runtime.endpoint.errors import FieldError
 from edge_runtime.endpoint.replies import ChoiceState
 from edge_runtime.results import Logprob, Piece, Result
+from edge_runtime.text.infill import Infill
+from edge_runtime.text.prompt import Prompt
 from sqs_core.wire.messages import MAX_LOGPROBS
 
 _AS_BATCH = BeforeValidator(lambda one: one if isinstance(one, list) and int not in map(type, one[:1]) else [one])
@@ -21,14 +23,20 @@ _TextOrIds = str | Annotated[list[int], Field(min_length=1, fail_fast=True)]
 class CompletionBody(ChoicesBody):
     prompt: Annotated[list[_TextOrIds], Field(min_length=1, max_length=MAX_PROMPTS, fail_fast=True), _AS_BATCH]
     logprobs: Annotated[Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | None, _FALSE_AS_NONE] = None
+    suffix: str = ""
 
     def generation(self) -> Generation:
         if self.echo and self.logprobs is not None:
             raise FieldError("echo", "is not supported with logprobs: the prompt is not scored", "unsupported_value")
         if self.n * len(self.prompt) > MAX_CHOICES:
             raise FieldError("n", f"times the number of prompts must be at most {MAX_CHOICES}")
+        prompts: Sequence[Prompt] = self.prompt
+        if self.suffix:
+            prompts = [Infill(prefix, self.suffix) for prefix in self.prompt if isinstance(prefix, str)]
+        if len(prompts) < len(self.prompt):
+            raise FieldError("suffix", "needs a prompt that is text, not token ids")
         # A completion has no field for reasoning, which would be lost if it were split out.
-        return Generation(self.prompt, self.options() | {"raw": True, "split_reasoning": False}, self.n)
+        return Generation(prompts, self.options() | {"raw": True, "split_reasoning": False}, self.n)
 
 
 class CompletionReply(ChoicesReply[CompletionBody]):

@@ -1,26 +1,30 @@
-"""POST /v1/responses. Nothing is stored."""
+"""The body of POST /v1/responses."""
 
 import json
-import secrets
-import time
-from dataclasses import dataclass, field
-from typing import Annotated, ClassVar, Literal
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, BeforeValidator, Discriminator, Field, Tag
+from pydantic import BaseModel, BeforeValidator, Discriminator, Field, Tag, TypeAdapter
 
-from edge_runtime.endpoint.bodies import MAX_MESSAGES, Generation, JsonObject, with_options
+from edge_runtime.endpoint.bodies import MAX_BODY_BYTES, MAX_MESSAGES, Generation, JsonObject, by_type, with_options
 from edge_runtime.endpoint.dialects import openai
 from edge_runtime.endpoint.dialects.openai import joined
-from edge_runtime.endpoint.errors import ErrorReply, FieldError
-from edge_runtime.endpoint.replies import ChoiceState, Reply, stats_fields
+from edge_runtime.endpoint.errors import FieldError, NotStoredError
+from edge_runtime.endpoint.store import StoredResponse
 from edge_runtime.keywords import MAX_TOOLS
-from edge_runtime.results import Piece, ToolCall
+from edge_runtime.results import ToolCall
 from sqs_core.wire.messages import MAX_LOGPROBS
 
-STATELESS = "this endpoint stores nothing, so send the whole conversation in input"
+_ITEM_ID = re.compile(r"[a-z]+_([0-9a-f]{32})_([0-9]{1,6})")
+_KEEPS_REASONING = {"preserve_thinking": True, "clear_thinking": False}  # Templates read one name or the other.
 
-_ItemKind = Literal["message", "reasoning"]
-_ECHOED = {"instructions", "max_output_tokens", "tools", "tool_choice", "top_logprobs", "reasoning"}
+
+def item_id(prefix: str, request_id: str, number: int) -> str:
+    """It names the item's response, so that only responses need be stored."""
+    return f"{prefix}_{request_id}_{number}"
 
 
 class _ItemPart(openai.TextPart):
@@ -36,45 +40,90 @@ class _MessageItem(BaseModel, strict=True):
 
 
 class _ReasoningItem(BaseModel, strict=True):
+    type: Literal["reasoning"]
     content: _ItemParts = []
     summary: _ItemParts = []
     encrypted_content: str | None = None
 
 
 class _CallItem(BaseModel, strict=True):
+    type: Literal["function_call"]
     call_id: str
     name: str
+    namespace: str | None = None
     arguments: str
 
 
 class _CallOutputItem(BaseModel, strict=True):
+    type: Literal["function_call_output"]
     call_id: str
     output: _ItemParts
+
+
+class _ItemReference(BaseModel, strict=True):
+    id: str
+
+
+def _item_kind(item: object) -> str:
+    is_bare_id = isinstance(item, dict) and "id" in item and "role" not in item
+    return by_type("item_reference" if is_bare_id else "message")(item)
 
 
 _InputItem = Annotated[
     Annotated[_MessageItem, Tag("<message>")]
     | Annotated[_ReasoningItem, Tag("<reasoning>")]
     | Annotated[_CallItem, Tag("<function_call>")]
-    | Annotated[_CallOutputItem, Tag("<function_call_output>")],
-    Discriminator(lambda item: f"<{item.get('type') or 'message'}>" if isinstance(item, dict) else "<message>"),
+    | Annotated[_CallOutputItem, Tag("<function_call_output>")]
+    | Annotated[_ItemReference, Tag("<item_reference>")],
+    Discriminator(_item_kind),
 ]
+_ITEMS = TypeAdapter(list[_InputItem])
 _AS_ITEMS = BeforeValidator(lambda items: [{"role": "user", "content": items}] if isinstance(items, str) else items)
 
 
 class _FunctionType(BaseModel, strict=True):
     type: Literal["function"]
 
-    def nested(self) -> JsonObject:
-        return {"type": "function", "function": self.model_dump(exclude={"type"}, exclude_none=True)}
-
 
 class _FlatTool(openai.FunctionSpec, _FunctionType):
     """`type` is checked first, so that a built-in tool is refused for what it is."""
 
 
+class _Namespace(BaseModel, strict=True):
+    type: Literal["namespace"]
+    name: str
+    description: str = ""
+    tools: list[_FlatTool] = Field(max_length=MAX_TOOLS, fail_fast=True)
+
+
+class _HostedTool(BaseModel, strict=True):
+    """One that OpenAI would run, and that clients offer unasked. It is left out."""
+
+    type: str = Field(pattern=r"^(web_search(_preview)?|image_generation|tool_search)(_[0-9_]{10})?$")
+
+
+def _tool_kind(tool: object) -> str:
+    tag = by_type("function")(tool)
+    return "<hosted>" if tag.startswith(("<web_search", "<image_generation", "<tool_search")) else tag
+
+
+_ResponsesTool = Annotated[
+    Annotated[_FlatTool, Tag("<function>")]
+    | Annotated[_Namespace, Tag("<namespace>")]
+    | Annotated[_HostedTool, Tag("<hosted>")],
+    Discriminator(_tool_kind),
+]
+
+
 class _FlatToolChoice(_FunctionType):
     name: str
+    namespace: str | None = None
+
+
+class _FlatAllowedTools(BaseModel, strict=True):
+    type: Literal["allowed_tools"]
+    mode: Literal["auto", "required"]
+    tools: list[_FlatToolChoice | _HostedTool] = Field(max_length=MAX_TOOLS, fail_fast=True)
 
 
 class _TextFormat(openai.NamedSchema):
@@ -88,6 +137,8 @@ class _TextSettings(BaseModel, strict=True, extra="forbid"):
 
 class _ReasoningSettings(BaseModel, strict=True, extra="forbid"):
     effort: str | None = None
+    context: Literal["auto", "current_turn", "all_turns"] | None = None
+    mode: Literal["standard"] | None = None
     # The reasoning comes whole, in place of a summary.
     summary: str | None = None
     generate_summary: str | None = None
@@ -101,51 +152,132 @@ class ResponsesBody(openai.OpenAiBody):
         "reasoning_effort": "reasoning.effort",
         "logprobs": "top_logprobs",
     }
-    reasons: ClassVar[dict[str, str]] = dict.fromkeys(
-        ("previous_response_id", "conversation", "prompt", "store", "background", "context_management"), STATELESS
-    )
+    ignored = (*openai.OpenAiBody.ignored, "max_tool_calls")  # It counts only hosted tools.
+    reasons: ClassVar[dict[str, str]] = {"conversation": "use previous_response_id"}
 
     input: Annotated[list[_InputItem], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True), _AS_ITEMS]
     instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool = True
     max_output_tokens: int | None = None
-    tools: list[_FlatTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
-    tool_choice: Literal["auto", "none", "required"] | _FlatToolChoice = "auto"
+    tools: list[_ResponsesTool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: Literal["auto", "none", "required"] | _FlatToolChoice | _FlatAllowedTools = "auto"
     text: _TextSettings = _TextSettings()
     reasoning: _ReasoningSettings = _ReasoningSettings()
     include: list[str] = Field([], fail_fast=True)
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
     metadata: JsonObject = Field({})
 
+    _whole_input: bytes = b""  # As it will be stored.
+
     def generation(self) -> Generation:
         form = self.text.format
         wants_logprobs = self.top_logprobs or "message.output_text.logprobs" in self.include
-        options = self.options(self.text.verbosity) | {
-            "max_tokens": self.max_output_tokens,
-            "tools": [tool.nested() for tool in self.tools],
-            "tool_choice": self.tool_choice if isinstance(self.tool_choice, str) else self.tool_choice.nested(),
+        options = self.options(self.text.verbosity) | self._tool_options()
+        options |= {
+            "max_tokens": openai.unless_unlimited(self.max_output_tokens),
             "json_schema": form and form.for_format(form.type, "text.format"),
             "split_reasoning": True,
             "reasoning_effort": self.reasoning.effort,
             "logprobs": self.top_logprobs if wants_logprobs else None,
         }
-        return Generation([self._messages()], options)
+        if self.reasoning.context == "all_turns":
+            options["template_options"] = _KEEPS_REASONING | options["template_options"]
+        items = list(self._items())
+        if self.store:
+            self._whole_input = json.dumps([item.model_dump() for item in items]).encode()
+        left_out = tuple(tool.type for tool in self.tools if isinstance(tool, _HostedTool))
+        return Generation([self._messages(items)], options, left_out=left_out)
 
-    def _messages(self) -> list[JsonObject]:
-        turns: list[JsonObject | _AssistantTurn] = []
-        if self.instructions:
-            turns.append({"role": "system", "content": self.instructions})
+    @property
+    def own_tools(self) -> list[_FlatTool | _Namespace]:
+        return [tool for tool in self.tools if not isinstance(tool, _HostedTool)]
+
+    def function_named(self, name: str) -> JsonObject:
+        """The `name`, and any `namespace`, of the function that the model knows by this name."""
+        space, own = next(place for place, shown in self._shown_names.items() if shown == name)
+        return {"name": own, "namespace": space} if space else {"name": own}
+
+    def keep(self, response: JsonObject) -> None:
+        if self.store:
+            output = tuple(json.dumps(item).encode() for item in response["output"])
+            entry = StoredResponse(self._caller.labels, json.dumps(response).encode(), self._whole_input, output)
+            self._caller.store.put(self._caller.key, response["id"], entry)
+
+    def _functions(self) -> Iterator[tuple[str | None, openai.FunctionSpec]]:
+        """Each with its namespace. Templates know of none, so it goes in the description, and in full only once."""
+        for tool in self.own_tools:
+            if isinstance(tool, _FlatTool):
+                yield None, tool
+                continue
+            for number, function in enumerate(tool.tools):
+                label = f"{tool.name}: {tool.description}" if tool.description and not number else tool.name
+                yield tool.name, function.model_copy(update={"description": f"[{label}] {function.description or ''}"})
+
+    @cached_property
+    def _shown_names(self) -> dict[tuple[str | None, str], str]:
+        """By namespace and name. Prompts call a function by its own name, so it keeps that unless another has it."""
+        places = [(space, function.name) for space, function in self._functions()]
+        uses = Counter(name for _, name in places)
+        return {(space, name): f"{space}__{name}" if space and uses[name] > 1 else name for space, name in places}
+
+    def _shown_name(self, function: _CallItem | _FlatToolChoice) -> str:
+        return self._shown_names.get((function.namespace, function.name), function.name)
+
+    def _tool_options(self) -> JsonObject:
+        tools = [spec.tool(self._shown_names[space, spec.name]) for space, spec in self._functions()]
+        if isinstance(choice := self.tool_choice, _FlatAllowedTools):
+            names = [self._shown_name(each) for each in choice.tools if isinstance(each, _FlatToolChoice)]
+            return {"tools": openai.allowed(tools, names), "tool_choice": choice.mode}
+        forced = choice if isinstance(choice, str) else openai.FunctionSpec(name=self._shown_name(choice)).tool()
+        return {"tools": tools, "tool_choice": forced}
+
+    def _items(self) -> Iterator[Any]:
+        """The whole conversation, with what is stored in place of each reference to it."""
+        room = MAX_BODY_BYTES  # Or a small body could stand for any amount of text.
+
+        def recalled(*items: bytes) -> list[Any]:
+            nonlocal room
+            if (room := room - sum(map(len, items))) < 0:
+                raise FieldError("input", f"refers to more than the limit of {MAX_BODY_BYTES} bytes of stored items")
+            return _ITEMS.validate_python([each for text in items for each in _listed(json.loads(text))])
+
+        if (name := self.previous_response_id) is not None:
+            if not (previous := self._caller.recall(name)):
+                raise NotStoredError("previous_response_id", "previous_response_not_found")
+            yield from recalled(previous.input, *previous.output)
         for index, item in enumerate(self.input):
             if isinstance(item, _ReasoningItem) and item.encrypted_content and not (item.content or item.summary):
                 raise FieldError(f"input[{index}].encrypted_content", "cannot be read: send the reasoning as content")
+            if not isinstance(item, _ItemReference):
+                yield item
+                continue
+            named = _ITEM_ID.fullmatch(item.id)
+            if not (named and (holder := self._caller.recall(f"resp_{named[1]}")) and holder.output[int(named[2]) :]):
+                raise NotStoredError(f"input[{index}].id", "item_not_found")
+            yield from recalled(holder.output[int(named[2])])
+
+    def _messages(self, items: Sequence[Any]) -> list[JsonObject]:
+        turns: list[JsonObject | _AssistantTurn] = []
+        if self.instructions:
+            turns.append({"role": "system", "content": self.instructions})
+        asked = [at for at, item in enumerate(items) if isinstance(item, _MessageItem) and item.role == "user"]
+        reasons_from = asked[-1] if asked and self.reasoning.context == "current_turn" else 0
+        for at, item in enumerate(items):
             if isinstance(item, _CallOutputItem):
                 turns.append({"role": "tool", "content": joined(item.output), "tool_call_id": item.call_id})
             elif isinstance(item, _MessageItem) and item.role != "assistant":
                 turns.append({"role": "user" if item.role == "user" else "system", "content": joined(item.content)})
-            else:
+            elif at >= reasons_from or not isinstance(item, _ReasoningItem):
                 if not (turns and isinstance(turn := turns[-1], _AssistantTurn) and turn.goes_on_with(item)):
                     turns.append(turn := _AssistantTurn())
-                turn.add(item)
+                is_call = isinstance(item, _CallItem)
+                turn.add(ToolCall(item.call_id, self._shown_name(item), item.arguments) if is_call else item)
         return [each.message() if isinstance(each, _AssistantTurn) else each for each in turns]
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 class _AssistantTurn:
@@ -162,164 +294,14 @@ class _AssistantTurn:
             return not (self._text or self._calls)
         return isinstance(item, _CallItem) or bool(self._calls) or not self._text
 
-    def add(self, item: _MessageItem | _ReasoningItem | _CallItem) -> None:
+    def add(self, item: _MessageItem | _ReasoningItem | ToolCall) -> None:
         if isinstance(item, _ReasoningItem):
             self._reasoning += item.content or item.summary
         elif isinstance(item, _MessageItem):
             self._text += item.content
         else:
-            self._calls.append(openai.call_entry(ToolCall(item.call_id, item.name, item.arguments)))
+            self._calls.append(openai.call_entry(item))
 
     def message(self) -> JsonObject:
         reasoning = {"reasoning_content": text} if (text := joined(self._reasoning)) else {}
         return {"role": "assistant", "content": joined(self._text), **reasoning, "tool_calls": self._calls}
-
-
-@dataclass
-class ResponsesReply(Reply[ResponsesBody]):
-    """It is built up by its events. One that is not streamed is the same, with the events left unsent."""
-
-    _output: list[JsonObject] = field(default_factory=list)  # Finished items.
-    _item: JsonObject = field(default_factory=dict)  # The message or reasoning that is being written, if any,
-    _part: JsonObject = field(default_factory=dict)  # its one part,
-    _texts: list[str] = field(default_factory=list)  # and that part's text so far.
-    _logprobs: list[JsonObject] = field(default_factory=list)  # Of tokens whose text is still held back.
-    _outcome: JsonObject = field(default_factory=dict)
-    _event_count: int = 0
-    _events: list[str] = field(default_factory=list)
-
-    def whole(self) -> JsonObject:
-        body = self.body
-        form = body.text.format.model_dump(by_alias=True, exclude_none=True) if body.text.format else {"type": "text"}
-        return {
-            "id": f"resp_{self.request_id}",
-            "object": "response",
-            "created_at": self.created,
-            "model": self.model(),
-            "output": self._output,
-            **body.model_dump(include=_ECHOED),
-            "parallel_tool_calls": self.options.get("parallel_tool_calls", True),
-            **{name: self.options.get(name) for name in ("temperature", "top_p")},
-            "text": {"format": form, "verbosity": body.text.verbosity},
-            "metadata": body.metadata,
-            "store": False,
-            "truncation": "disabled",
-            **dict.fromkeys(("previous_response_id", "error", "incomplete_details", "usage")),
-            "status": "in_progress",
-            **self._outcome,
-        }
-
-    def events(self, choice: ChoiceState, piece: Piece) -> str:
-        if self.body.stream and not choice.begun:
-            self._emit("created", response=self.whole())
-            self._emit("in_progress", response=self.whole())
-        if piece.logprob:
-            self._logprobs.append(openai.logprob_entry(piece.logprob))
-        if piece.reasoning:
-            self._write("reasoning", piece.reasoning)
-        if piece.text:
-            self._write("message", piece.text)
-        if piece.reasoning or piece.text or piece.tool_calls:
-            self._logprobs = []
-        for call in piece.tool_calls:
-            self._call(call)
-        if piece.result:
-            self._finish(choice)
-        return self._take_events()
-
-    def end(self) -> str:
-        self._emit(self._outcome["status"], response=self.whole())
-        return self._take_events()
-
-    def fail(self, error: ErrorReply) -> str:
-        self._close("incomplete")
-        self._outcome = {"status": "failed", "error": {"code": "server_error", "message": error.message}}
-        # The event's type has its fields at the top, while the openai client raises only for those under "error".
-        fields = {"code": error.code, "message": error.message, "param": error.param}
-        self._append("error", fields | self.error_body(error))
-        return self.end()
-
-    def _write(self, kind: _ItemKind, text: str) -> None:
-        if self._item.get("type") != kind:
-            self._begin(kind)
-        self._texts.append(text)
-        if kind == "message":
-            self._part["logprobs"] += self._logprobs
-            self._emit_of_part("output_text.delta", delta=text, logprobs=self._logprobs)
-        else:
-            self._emit_of_part("reasoning_text.delta", delta=text)
-
-    def _begin(self, kind: _ItemKind) -> None:
-        self._close("completed")
-        self._texts = []
-        if kind == "message":
-            self._item = self._add_item("msg", type=kind, role="assistant", content=[])
-            self._part = {"type": "output_text", "text": "", "annotations": [], "logprobs": []}
-        else:
-            self._item = self._add_item("rs", type=kind, summary=[], content=[])
-            self._part = {"type": "reasoning_text", "text": ""}
-        self._emit_of_part("content_part.added", part=self._part)
-
-    def _close(self, status: str) -> None:
-        if self._item:
-            part = self._part | {"text": "".join(self._texts)}
-            whole = {name: part[name] for name in ("text", "logprobs") if name in part}
-            self._emit_of_part(f"{part['type']}.done", **whole)
-            self._emit_of_part("content_part.done", part=part)
-            self._commit(self._item | {"content": [part], "status": status})
-            self._item = {}
-
-    def _call(self, call: ToolCall) -> None:
-        self._close("completed")
-        item = self._add_item("fc", type="function_call", call_id=call.id, name=call.name, arguments="")
-        place = {"item_id": item["id"], "output_index": len(self._output)}
-        self._emit("function_call_arguments.delta", **place, delta=call.arguments)
-        self._emit("function_call_arguments.done", **place, name=call.name, arguments=call.arguments)
-        self._commit(item | {"arguments": call.arguments, "status": "completed"})
-
-    def _add_item(self, id_prefix: str, **fields: object) -> JsonObject:
-        item = {"id": f"{id_prefix}_{secrets.token_hex(12)}", **fields, "status": "in_progress"}
-        self._emit("output_item.added", output_index=len(self._output), item=item)
-        return item
-
-    def _commit(self, item: JsonObject) -> None:
-        self._emit("output_item.done", output_index=len(self._output), item=item)
-        self._output.append(item)
-
-    def _finish(self, choice: ChoiceState) -> None:
-        result = choice.result
-        cut_short = result.finish_reason == "length"
-        status = "incomplete" if cut_short else "completed"
-        if not (result.text or result.tool_calls or cut_short):  # An agent would take no message as "go on".
-            self._begin("message")
-        self._close(status)
-        stats = result.stats
-        usage = {
-            "input_tokens": stats.prompt_tokens,
-            "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},  # The verifier does not say.
-            "output_tokens": stats.tokens,
-            "output_tokens_details": {"reasoning_tokens": choice.reasoning_tokens},
-            "total_tokens": stats.prompt_tokens + stats.tokens,
-        }
-        ending: JsonObject = {"completed_at": int(time.time())}
-        if cut_short:
-            ending = {"incomplete_details": {"reason": "max_output_tokens"}}
-        used = {name: stats.sampling[name] for name in ("temperature", "top_p")}
-        self._outcome = {"status": status, "usage": usage, **used, **ending, **stats_fields(result)}
-
-    def _emit_of_part(self, kind: str, /, **fields: object) -> None:
-        self._emit(kind, item_id=self._item["id"], output_index=len(self._output), content_index=0, **fields)
-
-    def _emit(self, kind: str, /, **fields: object) -> None:
-        self._append(f"response.{kind}", fields)
-
-    def _append(self, kind: str, fields: JsonObject) -> None:
-        if self.body.stream:
-            event = {"type": kind, "sequence_number": self._event_count, **fields}
-            self._event_count += 1
-            self._events.append(f"event: {kind}\ndata: {json.dumps(event)}\n\n")
-
-    def _take_events(self) -> str:
-        events = "".join(self._events)
-        self._events.clear()
-        return events
