@@ -1,14 +1,14 @@
 """What a pass of the torch backend computes, and how. These run on the GPU where there is one."""
 
 import logging
-from collections import Counter
+import weakref
+from contextlib import nullcontext
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
-from torch.fx.experimental.proxy_tensor import make_fx
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from cloud_verifier.backends import BackendOptions, Rows, chain
 from cloud_verifier.backends.samplers.batched import sample
@@ -16,6 +16,7 @@ from cloud_verifier.backends.torch import TorchBackend, graphs, startup
 from cloud_verifier.backends.torch.attention import attend
 from cloud_verifier.backends.torch.pool import PAGE
 from parts import tiny
+from parts.graphs import census, frozen
 from parts.trees import DEVICE, all_logits, path_to, random_tree
 from sqs_core.errors import ModelError
 from sqs_core.method.lattice import Lattice, Proposal
@@ -196,35 +197,20 @@ def busy_passes(backend, requests):
             rows.text.extend([5, 6])
 
 
-class Census(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.operators = Counter()
-
-    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
-        self.operators[operator.overloadpacket.__name__] += 1
-        return operator(*arguments, **options or {})
-
-
-def census(backend, requests, monkeypatch):
-    """The operators of one pass, and the calls that would make the host wait for a GPU."""
-    passes, reads = busy_passes(backend, requests), []
+def one_pass(backend, requests):
+    passes = busy_passes(backend, requests)
     backend.run(next(passes))
-    with monkeypatch.context() as patch, Census() as counted:
-        for name in ("cpu", "tolist", "item", "__bool__", "__int__", "__float__", "__index__"):
-            method = getattr(torch.Tensor, name)
-            patch.setattr(torch.Tensor, name, lambda self, method=method: reads.append(method.__name__) or method(self))
+    with census() as counted:
         for draws in backend.run(next(passes)):
             draws.token(2), draws.probability(0), draws.top(1)
-    waiting = ("_local_scalar_dense", "item", "is_nonzero", "nonzero", "masked_select", "_unique2", "equal")
-    return counted.operators, reads + [name for name in waiting if name in counted.operators]
+    return counted.operators, counted.reads
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text"])
-def test_operators_do_not_grow_with_the_requests_and_the_host_reads_once(load, family, monkeypatch):
+def test_operators_do_not_grow_with_the_requests_and_the_host_reads_once(load, family):
     backend, model = load(family)
     backend.runner.allocate(2**25)  # With no graphs, which would hide the operators.
-    (alone, lone_reads), (together, reads) = (census(backend, count, monkeypatch) for count in (1, 32))
+    (alone, lone_reads), (together, reads) = (one_pass(backend, count) for count in (1, 32))
     assert lone_reads == reads == ["cpu"]
     assert together.total() <= alone.total()
     assert sum(count for name, count in together.items() if "attention" in name) == model.config.num_hidden_layers
@@ -248,11 +234,6 @@ def test_a_pass_traces_whole_and_its_inputs_stay_where_they_are(load, family):
         tensors = [*inputs.values(), *settings[0].values(), *(layer[2] for layer in backend.runner.pool.layers)]
         places.add((shape, *((tensor.data_ptr(), tensor.shape) for tensor in tensors)))
     assert len(traces) == len(places) == 1
-
-
-def frozen(step):
-    """Like a CUDA graph, it repeats the same operators on the same memory, and runs none of the Python."""
-    return make_fx(step, _error_on_data_dependent_ops=True)()
 
 
 def test_recorded_passes_replay_rightly_on_other_requests(load, monkeypatch):
@@ -280,20 +261,40 @@ def test_graphs_that_fail_the_check_are_logged_and_the_passes_go_on(load, record
     converse(backend, model, [5], passes=3)
 
 
-def test_only_shapes_that_recur_are_recorded_and_the_latest_stay(monkeypatch):
+def test_only_shapes_that_recur_are_recorded_each_once_and_none_makes_way(monkeypatch):
     monkeypatch.setattr(graphs, "_MAX_GRAPHS", 2)
     monkeypatch.setattr(graphs, "RUNS_BEFORE_CAPTURE", 2)
     ran = []
 
     def recorder(step):
-        if ran[-1] == "x":
+        name = ran[-1]
+        ran.append("+")
+        if name == "x":
             raise torch.OutOfMemoryError
-        return lambda name=ran[-1]: ran.append(name.upper())
+        return None if name == "y" else lambda: ran.append(name.upper())
 
     made = graphs.Graphs(recorder)
-    for shape in "aaabbbxxxaccab":
+    for shape in "aaaxxxyyybbbcccab":
         made.run(shape, lambda shape=shape: ran.append(shape))
-    assert "".join(ran) == "aaAbbBxxxAccAb"
+    assert "".join(ran) == "aa+Axx+xyy+ybb+BcccAB"
+
+
+def test_a_step_that_waits_for_the_gpu_is_never_captured_and_no_graph_is_destroyed_alone(monkeypatch):
+    """torch.cuda is a mock, so this checks only what is asked of it."""
+    cuda, made = Mock(), []
+    cuda.device = cuda.stream = cuda.graph = lambda *_, **__: nullcontext()
+    cuda.CUDAGraph = lambda: made.append(weakref.ref(graph := type("Graph", (), {"replay": print})())) or graph
+    monkeypatch.setattr(torch, "cuda", cuda)
+    record = graphs.cuda_recorder(None)
+
+    def waits():
+        if cuda.set_sync_debug_mode.call_args.args == ("error",):
+            raise RuntimeError("called a synchronizing CUDA operation")
+
+    assert record(waits) is None and not made and cuda.set_sync_debug_mode.call_args.args == ("default",)
+    with pytest.raises(torch.OutOfMemoryError):
+        record(Mock(side_effect=[None, torch.OutOfMemoryError]))
+    assert record(Mock()) and [graph() is not None for graph in made] == [True, True]
 
 
 def test_a_model_on_several_devices_has_its_rows_picked_afterwards(load):
