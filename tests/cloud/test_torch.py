@@ -36,7 +36,7 @@ def test_running_out_of_memory_is_a_memory_error(pair):
 
 def test_a_model_that_spills_to_the_cpu_is_refused(pair, monkeypatch):
     loaded = tiny.reference(pair.source), {"missing_keys": []}
-    monkeypatch.setattr(loading, "_free_memory", lambda device: 10**9)
+    monkeypatch.setattr(loading, "free_on", lambda device: 10**9)
     monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", lambda *_, **__: loaded)
     with pytest.raises(ModelError, match="too large for the GPU"):
         loading.load_model(Checkpoint(str(pair.source)), "fp32", torch.device("cuda"), False)

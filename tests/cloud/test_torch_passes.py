@@ -16,7 +16,7 @@ from cloud_verifier.backends.torch import TorchBackend, graphs, startup
 from cloud_verifier.backends.torch.attention import attend
 from cloud_verifier.backends.torch.pool import PAGE
 from parts import tiny
-from parts.graphs import census, frozen
+from parts.graphs import Replays, census, frozen
 from parts.trees import DEVICE, all_logits, path_to, random_tree
 from sqs_core.errors import ModelError
 from sqs_core.method.lattice import Lattice, Proposal
@@ -259,6 +259,29 @@ def test_graphs_that_fail_the_check_are_logged_and_the_passes_go_on(load, record
         ("CUDA graphs are off", True)
     ]
     converse(backend, model, [5], passes=3)
+
+
+def test_a_pass_with_a_graph_is_launched_at_its_start_and_only_read_at_its_finish(load, monkeypatch):
+    monkeypatch.setattr(graphs, "RUNS_BEFORE_CAPTURE", 1)
+    backend, _ = load("llama")
+    passes = busy_passes(backend, 2)
+    batch = next(passes)
+    backend.runner.graphs = graphs.Graphs(replays := Replays())
+    with census() as eager:
+        finish = backend.start(batch)
+    expected = [draws.token(2) for draws in finish()]
+    with census() as launched:
+        finish = backend.start(batch)
+    assert (replays.count, launched.reads) == (1, []) and "argmax" in launched.operators.keys() - eager.operators.keys()
+    with census() as finished:
+        assert [draws.token(2) for draws in finish()] == expected
+    assert finished.reads == ["cpu"] and finished.operators.keys() <= {
+        "detach",
+        "to",
+        "_to_copy",
+        "resolve_conj",
+        "resolve_neg",
+    }
 
 
 def test_only_shapes_that_recur_are_recorded_each_once_and_none_makes_way(monkeypatch):

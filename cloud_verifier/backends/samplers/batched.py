@@ -34,10 +34,13 @@ class BatchedSampler:
         self._penalties: Penalties | None = None  # Its tables are large, so they wait for a request that needs them.
 
     def __call__(self, logits: Tensor, batch: Sequence[Rows]) -> DrawTable:
-        """`logits` has the batch's scored rows in order. Any further rows or columns are padding."""
-        count = min(bucket(sum([len(rows.parents) for rows in batch])), len(logits))
-        table: DrawTable = sample(logits[:count, : self._vocabulary], *self.prepare(batch, count)).cpu().numpy()
+        table: DrawTable = self.launch(logits, batch).cpu().numpy()
         return table
+
+    def launch(self, logits: Tensor, batch: Sequence[Rows]) -> Tensor:
+        """The table, on the device. `logits` has the batch's scored rows in order, and any rest is padding."""
+        count = min(bucket(sum([len(rows.parents) for rows in batch])), len(logits))
+        return sample(logits[:count, : self._vocabulary], *self.prepare(batch, count))
 
     def prepare(self, batch: Sequence[Rows], count: int) -> tuple[StagedTensors, int, int]:
         """The arguments of `sample`, for `count` rows."""

@@ -12,9 +12,10 @@ from cloud_verifier.backends.samplers.batched import BYTES_PER_LOGIT, BatchedSam
 from cloud_verifier.backends.samplers.table import TableDraws, split
 from cloud_verifier.backends.staging import bucket
 from cloud_verifier.backends.torch import loading, startup
-from cloud_verifier.backends.torch.graphs import RUNS_BEFORE_CAPTURE, cuda_recorder
+from cloud_verifier.backends.torch.graphs import RUNS_BEFORE_CAPTURE, Recorder, cuda_recorder
 from cloud_verifier.backends.torch.paged import PagedRunner
 from cloud_verifier.backends.torch.single import SingleRunner
+from cloud_verifier.backends.torch.states import HiddenStates
 from sqs_core.checkpoint import Checkpoint
 from sqs_core.checkpoint.config import quantisation
 from sqs_core.errors import InputError
@@ -26,6 +27,7 @@ _log = logging.getLogger(__name__)
 
 _UNSTATED_CONTEXT = 4096
 _MAX_ROWS = 1024
+_TYPICAL_TEXT = 4096  # Tokens. Memory is split between the target's caches and a head's as for texts this long.
 
 
 class TorchBackend(Backend):
@@ -35,7 +37,7 @@ class TorchBackend(Backend):
         if options.threads:
             torch.set_num_threads(options.threads)
         place = loading.choose_device(options.device)
-        checkpoint = Checkpoint(options.model)
+        self.checkpoint = checkpoint = Checkpoint(options.model)
         trusted = options.trust_remote_code
         self.model, precision = loading.load_model(checkpoint, options.precision, place, trusted)
         if method := quantisation(checkpoint.config):
@@ -55,11 +57,13 @@ class TorchBackend(Backend):
         )
         self.chunk = 64 if place.type == "cpu" else 512
         self._gpus = {weight.device for weight in self.model.parameters() if weight.is_cuda}
+        self._cuda_graphs = not options.no_cuda_graphs
+        self.states: HiddenStates | None = None  # A head sets it, before `reserve`.
         with torch.inference_mode():
             runner = startup.best_runner(self.model, self.info.context_length, self.chunk, self.max_rows)
             self.runner: Any = runner  # Each runner has a cache of its own type.
             self._paged = isinstance(runner, PagedRunner)
-            self._graphed = not options.no_cuda_graphs and self._paged and self._check_graphs()
+            self._graphed = self._paged and self._check_graphs()
         if isinstance(runner, SingleRunner) and runner.stepwise:
             self.chunk = 64  # The state after each of its tokens is held until the pass ends.
         self.max_requests = (options.max_batch or (32 if place.type == "cpu" else 128)) if self._paged else 1
@@ -74,16 +78,24 @@ class TorchBackend(Backend):
         size = cap or min(free) * len(free) // 2
         sampled = (min(free) - size // len(free)) // (2 * BYTES_PER_LOGIT * self.info.vocabulary.size)
         self.max_rows = min(_MAX_ROWS, max(sampled, self.chunk + MAX_ROUND + 1))  # Sampling gets half of what is left.
-        if self._paged:
-            try:
-                self.runner.allocate(size, cuda_recorder(self.model.device) if self._graphed else None)
-            except (torch.OutOfMemoryError, MemoryError):
-                sizes = f"a KV cache of {size >> 20} MiB does not fit the {sum(free) >> 20} MiB that are free"
-                raise InputError(f"{sizes}: lower --cache-mb") from None
+        own, heads = self._shares()
+        try:
+            if self._paged:
+                self.runner.allocate(size * own // (own + heads), self.recorder() if self._graphed else None)
+            if self.states:
+                self.states.allocate(size * heads // (own + heads), self.recorder())
+        except (torch.OutOfMemoryError, MemoryError):
+            sizes = f"a KV cache of {size >> 20} MiB does not fit the {sum(free) >> 20} MiB that are free"
+            raise InputError(f"{sizes}: lower --cache-mb") from None
         return size
 
     def cache_bytes(self, length: int) -> int:
-        return int(self.runner.cache_bytes(length))
+        """With a head there are two pools, and a cache is charged for the one of which it takes the larger part."""
+        size = int(self.runner.cache_bytes(length))
+        if not self.states:
+            return size
+        own, heads = self._shares()
+        return max(-(-size * (own + heads) // own), -(-self.states.cache_bytes(length) * (own + heads) // heads))
 
     def open(self, rank: int = 0) -> Any:
         return self.runner.open()
@@ -91,6 +103,8 @@ class TorchBackend(Backend):
     @torch.inference_mode()
     def release(self, cache: Any) -> None:
         self.runner.release(cache)
+        if self.states:
+            self.states.release(cache)
 
     def can_rewind(self, cache: Any, length: int) -> bool:
         return bool(self.runner.can_rewind(cache, length))
@@ -105,31 +119,47 @@ class TorchBackend(Backend):
         return self.start(batch)()
 
     def start(self, batch: Sequence[Rows]) -> Callable[[], list[TableDraws]]:
-        with _on_device():
+        """A pass that has a graph is launched here, with its sampling. Launching any other would not be brief."""
+        with inference():
+            if self.states:
+                self.states.prepare(batch, self.padded(sum([len(rows.tokens) for rows in batch])))
             logits = self.runner.start(batch)
+            launched = self.sampler.launch(logits(), batch) if self._paged and self.runner.replays else None
 
         def finish() -> list[TableDraws]:
-            with _on_device():
-                return split(self.sampler(logits(), batch), batch)
+            with inference():
+                table = self.sampler.launch(logits(), batch) if launched is None else launched
+                return split(table.cpu().numpy(), batch)
 
         return finish
 
     def keep(self, rows: Rows, path: Sequence[int]) -> None:
         self.runner.keep(rows, path)
+        if self.states:
+            self.states.keep(rows, path)
+
+    def recorder(self) -> Recorder | None:
+        """A new one, if the flags and the devices allow graphs."""
+        return cuda_recorder(self.model.device) if self._cuda_graphs and len(self._gpus) == 1 else None
+
+    def _shares(self) -> tuple[int, int]:
+        """Of the memory for caches: the target's, and a head's."""
+        length = min(_TYPICAL_TEXT, self.info.context_length)
+        return max(1, self.runner.cache_bytes(length)), self.states.cache_bytes(length) if self.states else 0
 
     def _check_graphs(self) -> bool:
-        if len(self._gpus) > 1:
+        if self._cuda_graphs and len(self._gpus) > 1:
             _log.warning("CUDA graphs are off", extra={"fields": {"cause": "the layers are on several GPUs"}})
-        if len(self._gpus) != 1:
-            return False
-        return startup.graphs_work(self.runner, cuda_recorder(self.model.device), self.model.dtype)
+        recorder = self.recorder()
+        return recorder is not None and startup.graphs_work(self.runner, recorder, self.model.dtype)
 
 
 load = TorchBackend
 
 
 @contextmanager
-def _on_device() -> Iterator[None]:
+def inference() -> Iterator[None]:
+    """Wraps all work on the device. Running out of its memory raises MemoryError."""
     try:
         with torch.inference_mode():
             yield

@@ -9,7 +9,6 @@ from torch import Tensor
 from cloud_verifier.backends.staging import StagedTensors
 from cloud_verifier.backends.torch.layout import Shape
 from cloud_verifier.backends.torch.pool import BLANK, PAGE, SCRATCH, WindowKind
-from sqs_core.wire.messages import MAX_ROUND
 
 _MASKED = -1e7  # Added to a masked score. A row may see nothing in a span, and a kernel must not overflow on that.
 
@@ -38,13 +37,13 @@ class PagedAttention:
         self._inputs = inputs
         self._layers = layers
         self._calls = 0
-        self._steps = torch.arange(MAX_ROUND + 1, device=inputs["tokens"].device)
         shift = inputs["requests"][:, 0]
         root = inputs["requests"][:, 1]
         self._slots = self._range(shape.rows) + shift
         self._bases = torch.minimum(self._slots, root)  # A row sees all before its base, and then its lineage.
-        self._lineage = inputs["lineage"][:, None] >> self._steps & 1
-        self.positions = (self._bases + self._lineage.sum(1) - 1).clamp(min=0)
+        self._places = self._bases[:, None] + inputs["lineage"].cumsum(1) - 1  # In the text, of each slot that it sees.
+        own = (self._slots - self._bases).clamp(max=shape.tree - 1)
+        self.positions = self._places.gather(1, own[:, None])[:, 0].clamp(min=0)
         self._items = [self._plan(index, kind) for index, kind in enumerate(kinds)]
         self._placed: dict[tuple[int, torch.device, int], tuple[_Items, Tensor]] = {}
 
@@ -78,7 +77,7 @@ class PagedAttention:
         tiles = self._inputs[f"tiles{index}"]
         last = table.shape[1] - 1
         own_pages = table[:, (self._inputs["requests"][:, 2 + index] + self._slots // PAGE).clamp(max=last)]
-        writes = torch.where(self._inputs["lineage"] > 0, own_pages, SCRATCH) * PAGE + self._slots % PAGE
+        writes = torch.where(self._inputs["lineage"][:, 0], own_pages, SCRATCH) * PAGE + self._slots % PAGE
 
         spans = (tiles[:, 3] - tiles[:, 2]) // shape.span + 1
         ends = spans.cumsum(0)
@@ -96,10 +95,10 @@ class PagedAttention:
         lineage = self._inputs["lineage"]
         earlier = offsets < 0
         if kind.window:
-            ages = self._lineage.flip(1).cumsum(1).flip(1)  # A row itself is 1.
-            lineage = (self._lineage * (ages <= kind.window) << self._steps).sum(1)
+            lineage = lineage & (self._places > self.positions[:, None] - kind.window)
             earlier = earlier & (slots > self.positions[sources][:, :, None] - kind.window)
-        visible = earlier | (offsets >= 0) & (lineage[sources][:, :, None] >> offsets.clamp(0, 63) & 1 == 1)
+        in_tree = offsets.clamp(0, shape.tree - 1)
+        visible = earlier | (offsets == in_tree) & lineage[sources].gather(2, in_tree)
         targets = torch.where(real, sources, shape.rows)
         return _Items(writes, pages.flatten(1), sources.flatten(), targets.flatten(), visible)
 
@@ -112,7 +111,7 @@ class PagedAttention:
         return self._placed[name]
 
     def _range(self, count: int) -> Tensor:
-        return torch.arange(count, device=self._steps.device)
+        return torch.arange(count, device=self._inputs["tokens"].device)
 
 
 def attend(

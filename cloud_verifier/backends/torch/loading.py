@@ -54,7 +54,7 @@ def load_model(
     source = name if snapshot else checkpoint.folder
     common = {"revision": snapshot.commit if snapshot else "main", "trust_remote_code": trust_remote_code}
     loader = _loader(config)
-    free = _free_memory(device)
+    free = free_on(device)
     try:
         if quantisation(config):  # Its size is known only once it has loaded.
             parameters = 0
@@ -101,7 +101,7 @@ def _loader(config: dict[str, Any]) -> Any:
     return AutoModelForImageTextToText if sees and not causal else AutoModelForCausalLM
 
 
-def _free_memory(device: torch.device) -> int:
+def free_on(device: torch.device) -> int:
     if device.type != "cuda":
         return free_memory() if device.type in ("cpu", "mps") else sys.maxsize  # Another maker's GPU is not asked.
     gpus = range(torch.cuda.device_count()) if device.index is None else [device.index]

@@ -6,7 +6,7 @@ fits any group, and a group with a window needs only a short ring of them.
 
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -70,7 +70,7 @@ class Pool:
         self.layers: list[tuple[int, int, Tensor]] = []  # Kind, group, and storage [pages, PAGE, heads, width].
         self._memory: dict[torch.device, Tensor] = {}  # [planes, pages, PAGE, heads, width]
         self._free: list[int] = []
-        self._moves: list[tuple[int, int]] = []  # From and to, each as page × PAGE + place in the page.
+        self._moves: dict[int, int] = {}  # To and from, each as page × PAGE + place in the page.
 
     def allocate(self, size: int) -> None:
         """Take `size` bytes, and forget every cache."""
@@ -81,7 +81,7 @@ class Pool:
         }
         self.layers = [(kind, group, self._memory[device][plane]) for kind, group, device, plane in self._places]
         self._free = list(reversed(range(_RESERVED, pages)))
-        self._moves = []
+        self._moves = {}
 
     def cache_bytes(self, length: int) -> int:
         pages = -(-length // PAGE)
@@ -105,7 +105,7 @@ class Pool:
         """Pages are cleared, since a mask does not hide a NaN that another request left there."""
         pages = np.concatenate([table.ravel() for table in cache.pages])
         own = set(pages.tolist())
-        self._moves = [move for move in self._moves if move[0] // PAGE not in own]
+        self._moves = {new: old for new, old in self._moves.items() if old // PAGE not in own}
         for device, memory in self._memory.items():
             memory.index_fill_(1, torch.from_numpy(pages).to(device), 0)
         self._free += pages[::-1].tolist()
@@ -116,24 +116,36 @@ class Pool:
         """Whether every ring still has the window that ends at `length`."""
         return all(max(0, length - kind.window) >= cache.written - kind.ring * PAGE for kind in self.kinds)
 
-    def move(self, cache: BlockTable, source: int, target: int) -> None:
-        """Copy one token's entry to another position. It waits for `apply_moves`, which does all in one step."""
-        for kind, table in zip(self.kinds, cache.pages, strict=True):
-            for group in range(kind.groups):
-                old = table.item(group, source // PAGE % kind.ring) * PAGE + source % PAGE
-                new = table.item(group, target // PAGE % kind.ring) * PAGE + target % PAGE
-                self._moves.append((old, new))
+    def copy(self, source: BlockTable, target: BlockTable, length: int) -> None:
+        """Give an empty cache the first `length` tokens of another, none of whose rings may have come round."""
+        self.apply_moves()
+        self.grow(target, length)
+        pairs = [np.stack([old[:, : new.shape[1]], new]) for old, new in zip(source.pages, target.pages, strict=True)]
+        pages = torch.from_numpy(np.concatenate([pair.reshape(2, -1) for pair in pairs], axis=1))
+        for device, memory in self._memory.items():
+            sources, targets = pages.to(device).unbind(0)
+            memory.index_copy_(1, targets, memory.index_select(1, sources))
+
+    def keep(self, cache: BlockTable, start: int, slots: Iterable[int]) -> None:
+        """Move the entries at rising `slots` to `start` and on. It waits for `apply_moves`, which does all at once."""
+        for target, source in enumerate(slots, start):
+            if source != target:
+                for kind, table in zip(self.kinds, cache.pages, strict=True):
+                    for group in range(kind.groups):
+                        old = table.item(group, source // PAGE % kind.ring) * PAGE + source % PAGE
+                        new = table.item(group, target // PAGE % kind.ring) * PAGE + target % PAGE
+                        self._moves[new] = self._moves.get(old, old)
 
     def apply_moves(self) -> None:
         if self._moves:
-            moves = torch.from_numpy(np.array(self._moves))
+            moves = torch.from_numpy(np.array([*self._moves.items()]))
             copies = []
             for device, memory in self._memory.items():
-                sources, targets = moves.to(device, non_blocking=True).unbind(1)
+                targets, sources = moves.to(device, non_blocking=True).unbind(1)
                 copies.append((entries := memory.flatten(1, 2), targets, entries.index_select(1, sources)))
             for entries, targets, moved in copies:  # Memory cannot run out here, and a move made twice would be wrong.
                 entries.index_copy_(1, targets, moved)
-            self._moves = []
+            self._moves = {}
 
 
 def _ring(window: int, chunk: int) -> int:

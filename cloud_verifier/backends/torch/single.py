@@ -15,7 +15,7 @@ from cloud_verifier.backends import Rows
 _SAMPLE = 4  # Tokens run to learn a cache's size. They fill a convolution's state, and no window.
 
 
-@dataclass
+@dataclass(eq=False)
 class Past:
     cache: Any = None
     length: int = 0

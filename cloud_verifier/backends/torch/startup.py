@@ -24,32 +24,28 @@ _OTHER_TEXT = 2, 7, 1, 8, 2, 8, 1  # It is padded to the same shapes.
 
 
 def best_runner(model: Any, context: int, chunk: int, max_rows: int) -> Runner:
-    plain = SingleRunner(model, cached=False)
-    expected = _trial(plain, _TEXT)
-    if expected.isnan().any():
-        raise ModelError(NOT_FINITE)
+    expected = _plain_trial(model)
     own_attention = model.config._attn_implementation
-
-    def paged() -> PagedRunner:
-        runner = PagedRunner(model, context, chunk, max_rows)
-        runner.allocate(runner.cache_bytes(len(_TEXT)))
-        return runner
-
     choices: dict[str, Callable[[], Runner]] = {
-        "the model runs one request a pass": paged,
+        "the model runs one request a pass": partial(_paged, model, context, chunk, max_rows),
         "the model reruns its whole text on every pass": partial(SingleRunner, model, cached=True),
     }
     for warning, make in choices.items():
         try:
-            if _agree(_trial(runner := make(), _TEXT), expected, model.dtype):
-                return runner
-            cause = "its logits changed"
+            _check(runner := make(), expected, model.dtype)
+            return runner
         except Exception as error:  # However a model fails to fit a runner, the next is tried.
-            cause = str(error) or type(error).__name__
-        _log.warning(warning, extra={"fields": {"cause": cause}})
+            _log.warning(warning, extra={"fields": {"cause": str(error) or type(error).__name__}})
         if model.config._attn_implementation != own_attention:
             model.set_attn_implementation(own_attention)
-    return plain
+    return SingleRunner(model, cached=False)
+
+
+def paged_runner(model: Any, context: int, chunk: int) -> PagedRunner:
+    """For a draft, which has no use for another runner, or for whole rows of logits. It raises what does not fit."""
+    expected = _plain_trial(model)
+    _check(runner := _paged(model, context, chunk, len(_TEXT)), expected, model.dtype)
+    return runner
 
 
 def graphs_work(runner: PagedRunner, recorder: Recorder, dtype: torch.dtype) -> bool:
@@ -61,6 +57,24 @@ def graphs_work(runner: PagedRunner, recorder: Recorder, dtype: torch.dtype) -> 
     if not _agree(_trial(runner, _TEXT), expected, dtype):
         runner.graphs.turn_off("a replay gave other logits than the eager pass")
     return runner.graphs.recorder is not None
+
+
+def _paged(model: Any, context: int, chunk: int, max_rows: int) -> PagedRunner:
+    runner = PagedRunner(model, context, chunk, max_rows)
+    runner.allocate(runner.cache_bytes(len(_TEXT)))
+    return runner
+
+
+def _plain_trial(model: Any) -> Tensor:
+    expected = _trial(SingleRunner(model, cached=False), _TEXT)
+    if expected.isnan().any():
+        raise ModelError(NOT_FINITE)
+    return expected
+
+
+def _check(runner: Runner, expected: Tensor, dtype: torch.dtype) -> None:
+    if not _agree(_trial(runner, _TEXT), expected, dtype):
+        raise NotImplementedError("its logits changed")
 
 
 def _trial(runner: Runner, text: Sequence[int]) -> Tensor:
