@@ -8,7 +8,7 @@ import click
 from click.core import ParameterSource
 
 from cloud_verifier.backends import BackendOptions
-from cloud_verifier.backends.choice import BACKENDS, load
+from cloud_verifier.backends.choice import BACKENDS
 from cloud_verifier.serving.limits import Limits
 from sqs_core.errors import InputError
 from sqs_core.plumbing.terminal import Command, F
@@ -28,7 +28,8 @@ def _option(*names: str, **settings: Any) -> Callable[[F], F]:
 @_option(
     "--draft",
     metavar="MODEL",
-    help="A draft to run beside the target: a small model, auto to pick one, or none. [default: none]",
+    help="A draft to run beside the target: a small model, a DFlash drafter, auto to pick one, or none. "
+    "[default: the checkpoint's own head, if it has one]",
 )
 @_option(
     "--host",
@@ -126,7 +127,7 @@ def main(
     from dataclasses import fields
     from functools import partial
 
-    from cloud_verifier.drafts.choice import load_draft
+    from cloud_verifier.drafts.choice import load_draft, load_target
     from cloud_verifier.serving.server import Verifier
     from cloud_verifier.serving.service import serve, tls_context
     from sqs_core.plumbing.web.access import check_exposure
@@ -147,5 +148,5 @@ def main(
     logging.getLogger("sqs_core.checkpoint").setLevel(logging.INFO)  # It names the commit that is served.
     if len(listed) > 1 and click.get_current_context().get_parameter_source("keys") is ParameterSource.ENVIRONMENT:
         logging.getLogger(__name__).warning("SQS_API_KEY has %d words, and each is a key by itself", len(listed))
-    loaders = partial(load, target), partial(load_draft, draft, target)
+    loaders = partial(load_target, draft, target), partial(load_draft, draft, target, cap=limits.cache_bytes)
     asyncio.run(serve(Verifier(limits, allowed, no_auth), target.model, *loaders, host, port, tls))

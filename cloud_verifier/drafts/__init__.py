@@ -11,6 +11,7 @@ from sqs_core.wire.messages import Open
 
 Guesses = tuple[int, ...]  # Tokens after the committed text. () is that text itself.
 ANY_TOKEN = -1  # In `Guesses`, from a draft whose scores for a position do not depend on the tokens before it.
+FULL_STEP = 1024  # Rows, text included. A step that has this many leaves its other requests for the next.
 
 OnDevice = Callable[[], AbstractContextManager[object]]  # Wraps the time in which the host only waits for a model.
 
@@ -44,6 +45,7 @@ class ServerDraft(ABC):
     max_leaves = 8  # For one request in a step.
     max_rows = 256  # In a step, besides the text that it reads.
     depth = 1  # Positions after a leaf that one step scores.
+    scores_paths = True  # Whether a step can score a node together with its parent.
     warm_up = 1  # Steps of a new size that run slower than the later ones.
 
     @abstractmethod

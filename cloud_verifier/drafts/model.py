@@ -10,7 +10,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from cloud_verifier.backends import Backend
-from cloud_verifier.drafts import DraftRows, DraftScores, OnDevice, ServerDraft
+from cloud_verifier.drafts import FULL_STEP, DraftRows, DraftScores, OnDevice, ServerDraft
 from sqs_core.drafting.foreign import ForeignText, ForeignTree
 from sqs_core.drafting.model import Decoders, DraftFeed, DraftModel, Scores
 from sqs_core.drafting.pool import TreePool
@@ -52,7 +52,8 @@ class ModelDraft(ServerDraft):
     def new_model(self, vocabulary: int, for_hints: bool = True) -> DraftModel:
         """With an empty cache. It offers only tokens below `vocabulary`."""
 
-    def run(self, feeds: Sequence[DraftFeed]) -> Sequence[Scores]:
+    def run(self, feeds: Sequence[DraftFeed]) -> Sequence[Scores | str]:
+        """For each feed, its scores, or why its request must go on without the draft."""
         return [feed.run() for feed in feeds]
 
     def reserve(self, cap: int = 0) -> int:
@@ -77,15 +78,18 @@ class ModelDraft(ServerDraft):
         with self._lock:
             trees = [self._catch_up(rows) for rows in batch]
             feeds = {}
+            fed = 0
             for rows, tree in zip(batch, trees, strict=True):
                 leaves = [reduce(Node.child, guesses, tree.root) for guesses in rows.leaves]
                 leaves = [leaf for leaf in leaves if tree.fits(leaf)]
                 # Reading a long text is the engine's choice, which it makes by asking for no leaf.
                 if (bool(leaves) != tree.prefilling or not rows.leaves) and (feed := tree.feed(leaves or [tree.root])):
                     feeds[tree] = feed
+                    if (fed := fed + len(feed.tokens)) >= FULL_STEP:
+                        break
             with on_device():
                 scores = dict(zip(feeds, self.run([*feeds.values()]), strict=True)) if feeds else {}
-            return [_report(tree, feeds.get(tree), tree.absorb(scores.get(tree))) for tree in trees]
+            return [_report(tree, feeds.get(tree), scores.get(tree)) for tree in trees]
 
     def _catch_up(self, rows: DraftRows) -> Tree:
         cache: _DraftCache = rows.cache
@@ -107,7 +111,11 @@ class ModelDraft(ServerDraft):
         return tree
 
 
-def _report(tree: Tree, feed: DraftFeed | None, scored: Sequence[Node]) -> DraftScores:
+def _report(tree: Tree, feed: DraftFeed | None, scores: Scores | str | None) -> DraftScores:
+    if isinstance(scores, str):
+        tree.retire(scores)
+        return DraftScores(0, failure=scores)
+    scored = tree.absorb(scores)
     if tree.error:
         raise tree.error
     paths = [tuple([above.token for above in node.path()]) for node in scored]

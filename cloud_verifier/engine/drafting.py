@@ -150,8 +150,12 @@ class StepPlanner:
         self._steps += 1
         if fed := sum([scores.rows for scores in step.scores]):
             self.totals.rows += fed
-            if fed == sum([len(scores.scored) for scores in step.scores]):  # It read no text but each last token.
-                self._costs.observe(fed, [len(rows.text) for rows in step.batch.values()], seconds)
+            scored = sum([len(scores.scored) for scores in step.scores])
+            lengths = [len(rows.text) for rows in step.batch.values()]
+            if self._draft.depth > 1 and fed <= 2 * (scored + len(lengths)):  # It read at most a block of each text.
+                self._costs.observe(len(lengths), lengths, seconds)  # A block counts as one row.
+            elif fed == scored:  # It read no text but each last token.
+                self._costs.observe(fed, lengths, seconds)
 
     def choose(self, ready: Sequence[Request]) -> dict[Request, DraftRows]:
         requests = [request for request in ready if request in self._drafted and request.may_step]
@@ -242,7 +246,7 @@ class StepPlanner:
             if not node.probabilities
             and len(path) < max_hints
             and (worth := earnings(reach) - _COVERED_SHARE * earned) > 0
-            if not (path and path[-1] in request.end_tokens)
+            if not (path and path[-1] in request.end_tokens) and (self._draft.scores_paths or len(rows) == 1)
         ]
 
 

@@ -39,8 +39,11 @@ class TreePool:
         else:
             tree = Tree(opening, self._context, self._chunk)
             self._kinds[tree] = kind
-            if best and shared[best] >= _MIN_COPIED:
-                tree.copy_prefix(best, shared[best])
+            if best and best.model and shared[best] >= _MIN_COPIED:
+                if self._claim(tree, best.model.cache_bytes(shared[best]), spare=best):
+                    tree.copy_prefix(best, shared[best])
+                else:
+                    del self._bytes[tree]
         tree.start(opening, repeatable)
         return tree
 
@@ -50,10 +53,7 @@ class TreePool:
         size = tree.model.cache_bytes(len(tree.tokens) + tree.size)
         if size <= self._bytes.get(tree, 0):
             return
-        self._bytes[tree] = size
-        while self._idle and sum(self._bytes.values()) > self._budget:
-            self._drop(next(iter(self._idle)))
-        if sum(self._bytes.values()) > self._budget and len(self._bytes) > 1 and not required:
+        if not self._claim(tree, size) and len(self._bytes) > 1 and not required:
             del self._bytes[tree]
             tree.retire("other requests hold the memory for the draft's caches (--draft-cache-mb)")
 
@@ -67,6 +67,14 @@ class TreePool:
     def forget(self, scope: Hashable) -> None:
         for tree in [tree for tree in self._idle if scope == self._kinds[tree][-1]]:
             self._drop(tree)
+
+    def _claim(self, tree: Tree, size: int, spare: Tree | None = None) -> bool:
+        """Charge a tree `size` bytes, drop the idle ones that must go for that, and say whether the budget holds."""
+        self._bytes[tree] = size
+        idle = [each for each in self._idle if each is not spare]
+        while idle and sum(self._bytes.values()) > self._budget:
+            self._drop(idle.pop(0))
+        return sum(self._bytes.values()) <= self._budget
 
     def _drop(self, tree: Tree) -> None:
         del self._idle[tree], self._kinds[tree]

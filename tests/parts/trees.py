@@ -37,3 +37,12 @@ class BatchedTableBackend(TableBackend):
     def run(self, batch):
         logits = [row for rows in batch for row in self.logits(rows)] or [np.zeros(self.info.vocabulary.size)]
         return split(self.sampler(torch.tensor(np.array(logits), device=DEVICE), batch), batch)
+
+
+def assert_shortlists_match(scores, expected):
+    """`expected` gives all logits after a tuple of guesses."""
+    assert not scores.failure
+    for guesses, ids, logits in zip(scores.scored, *scores.shortlist, strict=True):
+        whole = expected(guesses)
+        np.testing.assert_allclose(logits, whole[ids], atol=1e-3)
+        np.testing.assert_allclose(logits, whole.topk(64).values, atol=1e-3)
