@@ -24,6 +24,8 @@ FRAMES = GOLDEN | GOLDEN_LOGPROBS
 
 
 def codec_of(name):
+    if name.endswith("with full stats"):
+        return Codec(*SIZES, full_stats=True)
     return WITH_LOGPROBS if name in GOLDEN_LOGPROBS else CODEC
 
 

@@ -5,6 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from edge_runtime.drafting.backoff import Backoff
 from edge_runtime.drafting.timing import Timing
 from parts.tables import FAST_DRAFT, TableDraft, converse, made_up_pair, scripted
 from sqs_core.wire import messages as m
@@ -61,6 +62,23 @@ def test_a_useless_draft_costs_no_speed_rests_and_says_why(draft, timing, why):
     assert outcome.tokens_per_s >= 0.99 * alone.tokens_per_s and outcome.times[0] == alone.times[0]
     assert why in outcome.stats.note
     assert outcome.steps * timing.step < 0.3 * outcome.times[-1]
+
+
+def test_a_draft_rests_while_the_verifiers_outdoes_it_and_wakes_when_that_stops():
+    def passes(count, *sources):
+        rested = 0
+        for _ in range(count):
+            rested += backoff.resting
+            earned = [source for source in sources if source != m.Source.DRAFT or not backoff.resting]
+            backoff.record(m.Tokens((0,) * (len(earned) + 1), len(earned), 0, 0, sources=tuple(earned)), True)
+        return rested / count
+
+    backoff = Backoff(Timing())
+    assert passes(100, m.Source.SERVER_DRAFT, m.Source.DRAFT) == 0
+    assert 0.85 < passes(1000, m.Source.SERVER_DRAFT, m.Source.SERVER_DRAFT) < 0.99  # It has a trial now and then.
+    assert "the verifier's own draft" in backoff.reason
+    backoff = Backoff(backoff._timing)  # The next request.
+    assert backoff.resting and passes(100, m.Source.DRAFT) < 0.2
 
 
 def test_the_cloud_stops_running_hints_that_boast():

@@ -116,10 +116,10 @@ _FRAMES = {
         [(0x83, 8), (0, 2), (32, 6), (4, 6), (1023, 10), (255, 8), (1, 10), (2, 10), (3, 10), (4, 10),
          (1, 3), (3, 3), (4, 3)],
     ),
-    "Open that reads any source": (_OPEN | {"full_stats": True}, [*_HEAD, (0, 64), (0b10000, 8), *_PROMPT]),
-    "Tokens for an edge that reads any source": (
-        {"taken": 2, "tokens": (1, 2, 3), "sources": ("server_draft", "other")},
-        [(0x83, 8), (0, 2), (2, 6), (3, 6), (0, 10), (0, 8), (1, 10), (2, 10), (3, 10), (6, 3), (7, 3)],
+    "Open that asks for full stats": (_OPEN | {"full_stats": True}, [*_HEAD, (0, 64), (0b10000, 8), *_PROMPT]),
+    "Tokens with full stats": (
+        {"taken": 2, "tokens": (1, 2, 3), "sources": ("server_draft", "other"), "draft_us": 4500},
+        [(0x83, 8), (0, 2), (2, 6), (3, 6), (0, 10), (0, 8), (1, 10), (2, 10), (3, 10), (6, 3), (7, 3), (4500, 24)],
     ),
     "Tokens with no hint": ({"tokens": (9,)}, [(0x83, 8), (0, 2), (0, 6), (1, 6), (0, 10), (0, 8), (9, 10)]),
     "Cancel": ({}, [(5, 8)]),

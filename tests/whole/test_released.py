@@ -8,11 +8,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from cloud_verifier.backends.onnx import OnnxBackend
+from cloud_verifier.drafts.model import BundleDraft
 from edge_runtime import Client
-from parts.running import cloud_process, fetch, process, refused, run, succeeded
+from parts.running import Gated, cloud_process, fetch, metric, process, refused, run, serving, succeeded
 from sqs_bench.commands.common import SMALL_PAIR as SMALL
 from sqs_bench.prompts import full_sampling
 from sqs_bench.replay.trace import read_trace
+from sqs_core.model.bundle import Bundle
 
 RELEASED, PROTOCOL_1 = (os.environ.get(f"SQS_TEST_{name}") for name in ("RELEASED", "PROTOCOL_1"))
 
@@ -123,6 +126,21 @@ def test_seeded_text_is_the_same_in_every_scheme(bundles, opinionated):
     with cloud_process(opinionated, "--backend=torch", "--precision=fp32") as server:
         assert answers("old", draft, server, 60) == expected
         assert answers("new", draft, server, 60) == expected
+
+
+def test_a_released_edge_gains_from_the_verifiers_draft(bundles):
+    draft, target = bundles
+    flags = "generate", "Hi", "--json", "--seed=1", "--max-tokens=60", "--ignore-eos", "--cloud"
+    results = []
+    for make_draft in (lambda _: None, lambda backend: BundleDraft(Bundle(draft), backend, threads=1)):
+        paced = Gated(OnnxBackend(Bundle(target), threads=1), delay=0.03)  # So that a real draft's steps pay.
+        with serving(paced, make_draft=make_draft) as url:
+            results.append(json.loads(succeeded(run_old(RELEASED, "sqs-edge", *flags, url))))
+            with_both = json.loads(succeeded(run_old(RELEASED, "sqs-edge", *flags, url, "--draft", draft)))
+            assert with_both["token_ids"] == results[-1]["token_ids"] == results[0]["token_ids"]
+            assert metric(url, "sqs_draft_failures_total") == 0
+    without, drafted = (result["stats"]["passes"] for result in results)
+    assert drafted < 0.75 * without
 
 
 def test_the_release_reads_our_info(bundles, cloud):
