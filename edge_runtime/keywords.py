@@ -181,6 +181,7 @@ class Keywords:
     tools: Keyword[Sequence[JsonMapping]] = Keyword((), parse=_tools)
     tool_choice: Keyword[str | JsonMapping] = Keyword("auto", parse=_tool_choice)
     parallel_tool_calls: Keyword[bool] = Keyword(True)
+    stream_calls: Keyword[bool] = Keyword(False, http=True)
     json_schema: Keyword[JsonMapping | None] = Keyword(
         None, "FILE", "Hold the answer to a JSON Schema.", parse=_json_object
     )

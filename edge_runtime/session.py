@@ -181,9 +181,11 @@ class Session:
     def close(self) -> None:
         """Deliver the result or, if the answer is unfinished, just the text that was held back."""
         last = self._parser.flush()
+        self._parser.check()
+        self.stats.note = "; ".join(filter(None, [self._parser.note, self.stats.note]))
         if self.finish:
             self._deliver(replace(last, result=self._result([*self._pieces, last])))
-        elif last.text or last.reasoning or last.tool_calls:
+        elif last.text or last.reasoning or last.tool_calls or last.call_delta:
             self._deliver(last)
 
     def _until_minimum(self, opening: m.Open) -> m.Open:

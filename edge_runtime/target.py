@@ -28,8 +28,8 @@ class Target:
     def __init__(self, info: Info, tokenizer: Tokenizer) -> None:
         self.info = info
         self.tokenizer = tokenizer
-        self.encoder = PromptEncoder(tokenizer, info.vocabulary)
-        self.format = AnswerFormat(tokenizer, info.vocabulary)
+        self.encoder = PromptEncoder(tokenizer, info.vocabulary, info.model)
+        self.format = AnswerFormat(tokenizer, info.vocabulary, info.model)
 
     def encode(self, prompt: Prompt, options: Options) -> list[int]:
         """It blocks."""

@@ -21,6 +21,10 @@ class SchemaError(SqsError):
     """A finished answer, or a call that was held to its tool's schema, breaks a rule that no grammar could hold."""
 
 
+class MalformedCallError(SchemaError):
+    """A call whose arguments had begun to stream proved to be no call."""
+
+
 class LinkError(SqsError):
     """The verifier is out of reach, or the connection to it broke."""
 

@@ -15,6 +15,7 @@ BYTE_LEVEL |= {chr(256 + index): byte for index, byte in enumerate(sorted(set(ra
 SPACE = "\u2581"  # As SentencePiece writes it.
 
 _FALLBACK_BYTE = re.compile("<0x[0-9A-F]{2}>")
+_MARKER = re.compile(r"<.+>|\[.+\]|\uff5c.+\uff5c")
 _SAMPLE = """The ferry leaves at 7:45, and the crossing takes about 90 minutes when the sea is calm. If you'd rather not
 wait, there is a bridge further north, though it has been closed twice since 2019.
 
@@ -129,4 +130,4 @@ def coverage(draft: Tokenizer, target: Tokenizer) -> float:
 
 def control_tokens(vocabulary: Vocabulary) -> list[AddedToken]:
     """Some tokenizers do not call their markers special, such as Qwen's <tool_call>."""
-    return [each for each in vocabulary.added_tokens if each.special or re.fullmatch(r"<.+>|\[.+\]", each.content)]
+    return [each for each in vocabulary.added_tokens if each.special or _MARKER.fullmatch(each.content)]

@@ -8,7 +8,7 @@ from aiohttp import web
 
 from edge_runtime.keywords import OptionError
 from edge_runtime.text.prompt import PromptTooLongError
-from sqs_core.errors import InputError, LinkError, SchemaError, SqsError
+from sqs_core.errors import InputError, LinkError, MalformedCallError, SchemaError, SqsError
 from sqs_core.plumbing.web.access import RefusedError
 from sqs_core.wire.errors import Code, ProtocolError
 
@@ -30,11 +30,6 @@ class FieldError(InputError):
 class NotStoredError(FieldError):
     def __init__(self, name: str, code: str) -> None:
         super().__init__(name, f"was not found: {NOT_STORED}. Send the whole conversation in input", code)
-
-
-class MalformedCallError(SqsError):
-    def __init__(self, name: str) -> None:
-        super().__init__(f"the model began a call of {name!r} and did not finish it properly: ask again")
 
 
 @dataclass(frozen=True)
@@ -66,10 +61,10 @@ class ErrorReply:
                 return cls(error.status, error.text or str(error), _CODES.get(error.status))
             case InputError() | web.RequestPayloadError() | ProtocolError(code=Code.INVALID_REQUEST):
                 return cls(400, str(error))
-            case SchemaError():
-                return cls(502, str(error), "schema_violation")
             case MalformedCallError():
                 return cls(502, str(error), "malformed_tool_call")
+            case SchemaError():
+                return cls(502, str(error), "schema_violation")
             case SqsError():
                 return cls(503 if isinstance(error, LinkError) else 502, str(error))
             case _:
@@ -80,6 +75,6 @@ def logged_cause(error: Exception) -> str:
     """As much of the message as cannot hold a caller's text."""
     if isinstance(error, InputError) or (isinstance(error, ProtocolError) and error.code == Code.INVALID_REQUEST):
         return _QUOTATION.split(str(error), maxsplit=1)[0]
-    if isinstance(error, SqsError | web.HTTPClientError) and not isinstance(error, SchemaError | MalformedCallError):
+    if isinstance(error, SqsError | web.HTTPClientError) and not isinstance(error, SchemaError):
         return str(error)
     return type(error).__name__

@@ -4,11 +4,11 @@ import json
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Generic, NamedTuple
 
 from edge_runtime.endpoint.bodies import B, JsonObject
-from edge_runtime.endpoint.errors import ErrorReply, MalformedCallError
+from edge_runtime.endpoint.errors import ErrorReply
 from edge_runtime.endpoint.monitoring import RequestRecord
 from edge_runtime.results import Piece, Result, Stats
 from edge_runtime.target import TargetCache
@@ -38,37 +38,23 @@ class ChoiceState:
     _open: list[CallFragment] = field(default_factory=list)  # Those so far of a call that is not yet whole.
     _calls: int = 0
 
-    def take(self, piece: Piece, streams: bool) -> Piece:
-        """A call that has begun to stream cannot be taken back. If it proves malformed, the stream must fail.
-
-        If it is cut off, the dialect's own word for that ends the stream, and the text of the call is not sent again.
-        """
+    def take(self, piece: Piece, streams: bool) -> None:
         self.tokens += piece.token_id is not None
         if piece.reasoning:
             self.reasoning_tokens = self.tokens
         if piece.result:
             self.result = piece.result
-        unfinished = self._open and not piece.tool_calls
         self.fragments = list(self._fragments(piece, streams))
-        if unfinished and (piece.text or piece.reasoning or piece.result):
-            if piece.result.finish_reason != "length" if piece.result else piece.token_id is not None:
-                raise MalformedCallError(self._open[0].name)
-            return replace(piece, text="", reasoning="")
-        return piece
 
     def _fragments(self, piece: Piece, streams: bool) -> Iterator[CallFragment]:
         for call in piece.tool_calls:
             sent = "".join(each.arguments for each in self._open)
-            if not call.arguments.startswith(sent):
-                raise MalformedCallError(self._open[0].name)
             yield self._fragment(call.id, call.name, call.arguments[len(sent) :], is_last=True)
         delta = piece.call_delta
         if streams and delta and delta.arguments and all(call.id != delta.id for call in piece.tool_calls):
             yield self._fragment(delta.id, delta.name, delta.arguments, is_last=False)
 
     def _fragment(self, call_id: str, name: str, arguments: str, is_last: bool) -> CallFragment:
-        if self._open and self._open[0].id != call_id:
-            raise MalformedCallError(self._open[0].name)
         self._open.append(fragment := CallFragment(self._calls, call_id, name, arguments, not self._open, is_last))
         if is_last:
             self._open = []
@@ -95,7 +81,8 @@ class Reply(ABC, Generic[B]):
 
     def add(self, piece: Piece) -> str:
         choice = self.choices[-1]
-        events = self.events(choice, choice.take(piece, self.body.stream))
+        choice.take(piece, self.body.stream)
+        events = self.events(choice, piece)
         choice.begun |= bool(events)
         return events
 

@@ -245,7 +245,8 @@ class Endpoint:
         if generation.left_out:
             record.details["left_out"] = ",".join(dict.fromkeys(generation.left_out))
         given = {name: value for name, value in generation.options.items() if value is not None}
-        options = self.options | given | {"cache_scope": f"{self._secret} {record.key} {scope}"}
+        options = self.options | {"stream_calls": body.stream} | given
+        options["cache_scope"] = f"{self._secret} {record.key} {scope}"
         options["template_options"] = self.options.get("template_options", {}) | given.get("template_options", {})
         return body, generation, options
 

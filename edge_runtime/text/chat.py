@@ -95,6 +95,50 @@ def with_one_system_message(messages: Sequence[JsonMapping]) -> list[JsonMapping
     return [{**first, "role": first["role"] or "user", "content": "\n\n".join(texts)} for first, texts in turns]
 
 
+def with_single_calls(messages: Sequence[JsonMapping]) -> list[JsonMapping]:
+    """Calls that were made together become a message each, followed by its result."""
+    written: list[JsonMapping] = []
+    waiting: list[JsonMapping] = []  # Calls that are not yet written.
+    said: JsonMapping = {}  # What goes with the next of them.
+    for message in [*messages, {"role": ""}]:
+        due = waiting
+        if message["role"] == "tool":
+            due = ([call for call in waiting if call.get("id") == message.get("tool_call_id")] or waiting)[:1]
+        waiting = [call for call in waiting if not any(call is each for each in due)]
+        for call in due:
+            written.append({**said, "tool_calls": [call]})
+            said = {"role": "assistant", "content": ""}
+        if "tool_calls" in message:
+            said, waiting = message, message["tool_calls"]
+        else:
+            written.append(message)
+    return written[:-1]
+
+
+def with_words_as_reasoning(message: JsonMapping) -> JsonMapping:
+    """For a template that has one place for whatever comes before a call."""
+    if not ("tool_calls" in message and message["content"] and message.get("thinking")):
+        return message
+    thought = f"{message['thinking']}\n\n{message['content']}"
+    return {**message, "content": "", "thinking": thought, "reasoning_content": thought}
+
+
+def with_text_annotations(tool: JsonMapping) -> JsonMapping:
+    """For a template that joins a tool's description, and a parameter's default, to its own text."""
+    function = {**tool["function"], "description": tool["function"].get("description") or ""}
+    if isinstance(properties := (function.get("parameters") or {}).get("properties"), Mapping):
+        properties = {
+            key: {**each, "default": _dumped(each["default"])}
+            if isinstance(each, Mapping)
+            and each.keys() & {"enum", "oneOf"}
+            and not isinstance(each.get("default", ""), str)
+            else each
+            for key, each in properties.items()
+        }
+        function["parameters"] = {**function["parameters"], "properties": properties}
+    return {**tool, "function": function}
+
+
 def with_short_ids(message: JsonMapping) -> JsonMapping:
     """Calls that another server named get ids that Mistral's templates take."""
 

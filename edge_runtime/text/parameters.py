@@ -8,12 +8,22 @@ from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
+import regex
+
 from edge_runtime.keywords import JsonMapping
 from edge_runtime.text.schemas import ToolSchema
 
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _TYPE_NAMES = [*_TYPES.values(), "null"]
-_CLOSING = "</parameter>"
+# How a value of each type starts, where a string is allowed too.
+_STARTS = {
+    "array": r"\[",
+    "object": r"\{",
+    "number": r"[-\d]",
+    "integer": r"[-\d]",
+    "boolean": r"(?i:true|false)\Z",
+    "null": r"(?:null|None)\Z",
+}
 
 
 def alternatives(schema: Any, root: JsonMapping) -> Iterator[dict[str, Any]]:
@@ -69,23 +79,31 @@ def is_quoted(options: Sequence[JsonMapping]) -> bool:
     return all(each["type"] == ["string"] and each.keys() & {"pattern", "format"} for each in options)
 
 
-def typed(key: str, text: str, tool: ToolSchema) -> Any:
-    """The argument that `text` stands for. Raises ValueError if that can be of no type that the schema allows."""
+def parameter_options(key: str, tool: ToolSchema) -> list[dict[str, Any]]:
     root = tool.parameters
     declared = [each["properties"][key] for each in alternatives(root, root) if key in each.get("properties", {})]
-    options = list(alternatives({"anyOf": declared or [root.get("additionalProperties") or {}]}, root))
+    return list(alternatives({"anyOf": declared or [root.get("additionalProperties") or {}]}, root))
+
+
+def typed(key: str, text: str, tool: ToolSchema, is_string: bool | None = None) -> Any:
+    """The argument that `text` stands for. Raises ValueError if that can be of no type that the schema allows.
+
+    `is_string` is what the model said of it, if its format has a way to. That counts where the schema allows both.
+    """
+    options = parameter_options(key, tool)
     listed = [value for each in options for value in each.get("enum", ())]
     types = {name for each in options for name in each["type"]}
-    if text in listed:
+    if (text in listed and is_string is not False) or (is_string and takes_any_text(options)):
         return text
     with suppress(LookupError, MemoryError, RecursionError, SyntaxError, TypeError, ValueError):
-        value = _literal(text)
+        value = literal(text)
         if isinstance(value, str):
             fits = value in listed or (tool.is_held and is_quoted(options))
+            fits |= is_string is False and "string" in types
         else:
-            fits = _type_of(value) in types or (value is None and "string" not in types)
+            fits = _type_of(value) in types or (value is None and ("string" not in types or is_string is False))
             fits |= type(value) in (int, float) and ("number" in types or ("integer" in types and value % 1 == 0))
-            if takes_any_text(options):  # 3.10 is not how a number is written, so it is text.
+            if takes_any_text(options) and is_string is None:  # 3.10 is not how a number is written, so it is text.
                 fits &= text in (json.dumps(value), repr(value)) or text.startswith(("[", "{"))
         if fits:
             return value
@@ -94,7 +112,19 @@ def typed(key: str, text: str, tool: ToolSchema) -> Any:
     return text
 
 
-def _literal(text: str) -> Any:
+def is_verbatim(start: str, options: Sequence[JsonMapping], tool: ToolSchema, is_string: bool | None) -> bool:
+    """Whether `typed` leaves as it is every text that begins with `start`."""
+    if not takes_any_text(options):
+        return False
+    if is_string is not None:
+        return is_string
+    others = [_STARTS[name] for each in options for name in each["type"] if name != "string"]
+    if any("enum" in each for each in options) or (tool.is_held and is_quoted(options)):
+        others.append(r'\s*"')
+    return not any(regex.match(each, start, partial=True) for each in others)
+
+
+def literal(text: str) -> Any:
     """JSON, or a value as Python prints it, which is how some templates show past calls."""
     try:
         return json.loads(text, strict=False, parse_constant=int)  # int refuses NaN and Infinity.
@@ -111,30 +141,3 @@ class _JsonConstants(ast.NodeTransformer):
 
 def python_value(node: ast.AST) -> Any:
     return ast.literal_eval(_JsonConstants().visit(node))
-
-
-def tagged_parameters(text: str, root: JsonMapping) -> dict[str, str]:
-    """Reads <parameter=key> tags, whose values have no escapes. Raises ValueError where two readings are likely."""
-    declared = {key for each in alternatives(root, root) for key in each.get("properties", {})}
-    value, *tags = re.split(r"<parameter=([^>\n]+)>", text)
-    if value.strip():
-        raise ValueError(text)
-    found: dict[str, str] = {}
-    last = ""
-    for key, value in zip(tags[::2], tags[1::2], strict=True):
-        is_open = last and not found[last].rstrip().endswith(_CLOSING)
-        # An open value holds this tag, unless the model has gone on to another parameter and left out the closing.
-        if is_open and (key in found or key not in declared or "<function=" in found[last]):
-            found[last] += f"<parameter={key}>{value}"
-        elif key in found:
-            raise ValueError(text)
-        else:
-            found[last := key] = value
-    return {key: _unframed(value) for key, value in found.items()}
-
-
-def _unframed(value: str) -> str:
-    inner, closing, rest = value.rpartition(_CLOSING)
-    if (closing and rest.strip()) or (_CLOSING in inner and re.search("<parameter=|</function>", inner)):
-        raise ValueError(value)
-    return (inner if closing else value).removeprefix("\n").removesuffix("\n")

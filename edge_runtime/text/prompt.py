@@ -59,9 +59,10 @@ class _AliasedTokenizer:
 
 
 class PromptEncoder:
-    def __init__(self, tokenizer: Tokenizer, vocabulary: Vocabulary) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocabulary: Vocabulary, model: str = "the target") -> None:
         if vocabulary.chat_template:
             sandbox.start()
+        self._model = model
         self.tokenizer = tokenizer
         self.vocabulary = vocabulary
         self._named = vocabulary.special_tokens or {}
@@ -125,12 +126,16 @@ class PromptEncoder:
             raise InputError("continue_final_message needs a last message that ends in text")
         if any(each["role"] in chat.SYSTEM_ROLES for each in messages[1:]) and not samples.shows_every_system_message:
             messages = chat.with_one_system_message(messages)
+        elif messages and messages[0]["role"] == "developer" and not samples.shows_a_developer_message:
+            messages = [{**messages[0], "role": "system"}, *messages[1:]]
         tools, schema = _marked([tools, options.json_schema if tools else None], self._strict.controls, mark)
         messages, tools = self._fitted(messages, tools, samples, schema is not None)
         if schema is not None:
             messages = chat.with_schema_guide(messages, schema)
         variables = {"tools": tools or None, "documents": None, **self._named, **_template_variables(options)}
         text = (_continued if options.continue_final_message else _rendered)(samples.template, messages, variables)
+        if self._call_format and (turn := self._call_format.turn) and variables["add_generation_prompt"]:
+            text += turn[1] if text.endswith(turn[0]) else ""
         self._refuse_early(text.replace(mark, ""), limit)
         start = () if samples.template else self.vocabulary.start_tokens
         return [*start, *(self._strict.encode_marked(text, mark) if mark in text else _tokenize(self.tokenizer, text))]
@@ -138,11 +143,13 @@ class PromptEncoder:
     def _marked_message(self, message: JsonMapping, mark: str) -> JsonMapping:
         """No control token may come from a tool. An answer keeps its reasoning markers, which templates read."""
         role = message["role"]
+        channels = self._call_format and self._call_format.channels
+        keeps_reasoning = role == "assistant" and not (channels and channels.final)  # Harmony's template refuses them.
         return {
             _marked(key, self._strict.controls, mark): (
                 _marked(value, self._strict.controls, mark)
                 if role == "tool" or key == "tool_calls"
-                else _marked(value, self._plain.controls, mark, keeps_reasoning=role == "assistant")
+                else _marked(value, self._plain.controls, mark, keeps_reasoning)
             )
             for key, value in message.items()
         }
@@ -158,12 +165,19 @@ class PromptEncoder:
         sample = samples.exchange
         if (has_calls and SAMPLE_NAME not in sample) or (has_results and SAMPLE_RESULT not in sample):
             messages = chat.with_calls_as_text(messages, SMOLLM2 if self._call_format is SMOLLM2 else HERMES, as_json)
-        elif self._call_format and self._call_format.has_short_ids:
+        elif has_calls:
+            if any(len(each.get("tool_calls", ())) > 1 for each in messages) and not samples.shows_parallel_calls:
+                messages = chat.with_single_calls(messages)
+            if not samples.takes_words_and_reasoning_with_a_call:
+                messages = [chat.with_words_as_reasoning(each) for each in messages]
+        if self._call_format and self._call_format.has_short_ids:
             messages = [chat.with_short_ids(each) for each in messages]
+        if self._call_format and self._call_format.needs_text_annotations:
+            tools = [chat.with_text_annotations(each) for each in tools]
         if not tools or SAMPLE_TOOL in sample:
             return messages, tools
         if self._call_format is not SMOLLM2:
-            raise InputError("the target's chat template ignores tools: serve a model that has them, or leave them out")
+            raise InputError(f"{self._model}'s chat template ignores tools: serve another model, or leave them out")
         return chat.with_tools_guide(messages, tools, as_json), ()
 
     def _refuse_early(self, text: str, limit: int) -> None:

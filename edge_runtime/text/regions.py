@@ -9,10 +9,12 @@ from typing import Any, Literal
 import regex
 
 from edge_runtime.keywords import JsonMapping
-from edge_runtime.text.parameters import python_value, tagged_parameters, typed
+from edge_runtime.text.arguments import ArgumentReader, EnvelopeReader, JsonReader, TagReader
+from edge_runtime.text.formats import Tags
+from edge_runtime.text.parameters import python_value, typed
 from edge_runtime.text.schemas import ToolSchema
 
-RegionKind = Literal["text", "reasoning", "calls"]
+RegionKind = Literal["text", "reasoning", "calls", "frame"]  # A frame is only its opening, and is left out.
 
 REGEX_TIMEOUT_S = 1  # A response template's patterns come from the verifier.
 KINDS: dict[str, RegionKind] = {
@@ -50,16 +52,29 @@ class Region:
         self.is_leading = bool(field.get("leading"))  # Our own key: it opens only before any text.
         self.is_json = field.get("content") == "json" and not field.get("content_args")
         self._field = field
-        self._spelling = json.dumps(field, ensure_ascii=False).replace("\\", "")
+        self._spelling = json.dumps(field, ensure_ascii=False, default=vars).replace("\\", "")
 
     def mentions(self, marker: str) -> bool:
         return marker in self._spelling
 
+    def reader(self, captures: JsonMapping, tools: Mapping[str, ToolSchema]) -> ArgumentReader | None:
+        """For a call that has just opened, or None if it can be read only once it is whole."""
+        content = self._field.get("content")
+        if "name" not in captures:
+            return EnvelopeReader(tools) if self.is_json else None
+        if (name := captures["name"]) not in tools or '"arguments": "{content}"' not in self._spelling:
+            return None
+        if isinstance(content, Tags):
+            return TagReader(content, name, tools[name])
+        settings = self._field.get("content_args", {})
+        return JsonReader(settings, name, tools[name] if settings else None) if content == "json" else None
+
     def calls(self, body: str, captures: JsonMapping, tools: Mapping[str, ToolSchema]) -> list[tuple[str, JsonMapping]]:
         """Each call's name and arguments. It raises whatever it meets, unless all of `body` is calls of `tools`."""
         field = self._field
-        if field.get("content") == "parameter-tags":  # Our own parser, which needs the tool's schema.
-            value: Any = tagged_parameters(body, tools[captures["name"]].parameters)
+        reader = None if self.is_json else self.reader(captures, tools)
+        if isinstance(reader, TagReader | JsonReader):  # These need the tool's schema.
+            value: Any = reader.read(body)
         else:
             value = _parse(body, field.get("content", "text"), field.get("content_args", {}))
         if field.get("transform_each"):
@@ -75,7 +90,7 @@ class Region:
         arguments = call.get("arguments", call.get("parameters", {} if is_empty else None))
         if isinstance(arguments, str):
             arguments = json.loads(arguments, strict=False)
-        is_bare = self._field.get("content") in ("parameter-tags", "xml-inline", "kv-lines")
+        is_bare = self._field.get("content") in ("xml-inline", "kv-lines")
         is_bare &= "value_parser_by" not in self._field.get("content_args", {})
         return call["name"], {
             key: typed(key, each, tool) if is_bare and isinstance(each, str) else each
@@ -112,21 +127,10 @@ def _value(text: str, parser: JsonMapping | None) -> Any:
 
 
 def _loose_json(text: str, settings: JsonMapping) -> Any:
-    """JSON whose keys may be bare, and whose strings may stand between other delimiters."""
-    strings = [f"{regex.escape(a)}(?P<string>.*?){regex.escape(b)}" for a, b in settings.get("string_delims", ())]
-    keys = [r"(?<=[{,])\s*+(?P<string>\w++)(?=\s*:)"] if settings.get("unquoted_keys") else []
-    quoted = text
-    if strings or keys:
-        quoted = regex.sub(
-            "|".join([*strings, *keys, r'"(?:\\.|[^"\\])*+"']),
-            lambda m: m[0] if m["string"] is None else json.dumps(m["string"]),
-            text,
-            flags=regex.DOTALL,
-            timeout=REGEX_TIMEOUT_S,
-        )
+    is_loose = settings.get("unquoted_keys") or settings.get("string_delims")
     try:
-        return json.loads(quoted, strict=False)
-    except ValueError:
+        return JsonReader(settings).read(text) if is_loose else json.loads(text, strict=False)
+    except (LookupError, ValueError):
         if settings.get("allow_non_json"):
             return _parse(text, "text", settings)
         raise

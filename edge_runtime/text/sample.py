@@ -31,6 +31,24 @@ class TemplateSamples:
         return SAMPLE_NAME not in self.exchange or "sample_text" in self._with_tool(_exchange("sample_text"))
 
     @cached_property
+    def shows_parallel_calls(self) -> bool:
+        user, said, result = _exchange(SAMPLE_ARGUMENTS)
+        other = {**said["tool_calls"][0], "id": "sample456"}
+        both = {**said, "tool_calls": [*said["tool_calls"], other]}
+        text = self._with_tool([user, both, result, {**result, "tool_call_id": other["id"]}])
+        return text.count("sample_value") > 1 or "sample_value" not in self.exchange
+
+    @cached_property
+    def takes_words_and_reasoning_with_a_call(self) -> bool:
+        user, said, result = _exchange(SAMPLE_ARGUMENTS)
+        return bool(self._with_tool([user, {**said, "content": "Well.", "thinking": "Hm."}, result]))
+
+    @cached_property
+    def shows_a_developer_message(self) -> bool:
+        messages = [{"role": "developer", "content": "sample_rule"}, _USER]
+        return not self.template or "sample_rule" in self._rendered({"messages": messages})
+
+    @cached_property
     def shows_every_system_message(self) -> bool:
         first, second, late = ({"role": "system", "content": f"sample_rule {number}"} for number in range(3))
         messages = [first, second, _USER, {"role": "assistant", "content": "Hi."}, late, _USER]

@@ -1,34 +1,45 @@
 """Finds the regions of a text as it streams. The outcome does not depend on where the text is cut."""
 
-import json
 import re
 import secrets
 import string
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Literal, NamedTuple
 
 import regex
 
-from edge_runtime.keywords import JsonMapping
 from edge_runtime.results import ToolCall
+from edge_runtime.text.arguments import MALFORMED, ArgumentReader, serialised
 from edge_runtime.text.regions import REGEX_TIMEOUT_S, Delimiter, Region, RegionKind
 from edge_runtime.text.schemas import ToolSchema
 from sqs_core.errors import ModelError
 
 ID_LENGTH = 9  # Letters and digits, as Mistral's templates demand.
-BREAK = "\udfff"  # Spoils a marker that ordinary tokens spell. No decoder emits a lone surrogate.
 _LONGEST_DELIMITER = 512  # Characters. It bounds what is searched again for each token.
 _BARE_JSON = frozenset(" \t\r\n,:+-.0123456789Etruefalsn")
 
 
 class Span(NamedTuple):
-    kind: Literal[RegionKind, "delimiter"]  # A delimiter is one of reasoning.
+    """A delimiter is one of reasoning. A fragment is of its call's arguments, and the call then ends whole or broken.
+
+    A span of calls that has none is a call that does not parse, and of which no fragment was given.
+    """
+
+    kind: Literal[RegionKind, "delimiter", "fragment", "broken"]
     text: str
     calls: Sequence[ToolCall] = ()
 
 
 class RegionScanner:
-    def __init__(self, regions: Sequence[Region], inside: Region | None, tools: Mapping[str, ToolSchema]) -> None:
+    def __init__(
+        self, regions: Sequence[Region], inside: Region | None, tools: Mapping[str, ToolSchema], streams: bool = False
+    ) -> None:
+        self._streams = streams
+        self._reader: ArgumentReader | None = None
+        self._streamed: ToolCall | None = None  # With no arguments.
+        self._fragments: list[str] = []
+        self._elided = ""  # The bracket of a list, whose earlier calls have ended.
         self._regions = regions
         self._tools = tools
         self._buffer = ""  # Text whose region is not yet known.
@@ -42,7 +53,7 @@ class RegionScanner:
         self._has_words = False
 
     def scan(self, text: str, final: bool) -> list[Span]:
-        """The spans that `text` settles. A call that does not parse is text."""
+        """The spans that `text` settles."""
         self._buffer += text
         self._spans = []
         try:
@@ -87,11 +98,16 @@ class RegionScanner:
         (self._body.append if self._is_framed else self._add_text)(self._take(start))
         if not found or not region:
             return False
+        if region.kind == "frame":
+            self._take(len(found[0]))
+            return True
         self._region = region
         self._captures = {key: value for key, value in found.groupdict().items() if value is not None}
         self._opening = self._take(len(found[0]))
         self._body = []
         self._json = _JsonScanner() if region.kind == "calls" and region.is_json else None
+        if region.kind == "calls" and self._streams:
+            self._reader = region.reader(self._captures, self._tools)
         if region.kind == "reasoning":
             self._spans.append(Span("delimiter", self._opening))
         return True
@@ -102,7 +118,7 @@ class RegionScanner:
             return self._continue_json(region, self._json, final)
         start, found = self._find(region.close, final)
         if region.kind == "calls":
-            self._body.append(self._take(start))
+            self._add_to_call(self._take(start))
         else:
             self._spans.append(Span(region.kind, self._take(start)))
         if not found and not final:
@@ -117,7 +133,17 @@ class RegionScanner:
 
     def _continue_json(self, region: Region, scanner: "_JsonScanner", final: bool) -> bool:
         """The value is followed to its end, as one of its strings may hold the closing marker."""
-        self._body.append(self._take(scanner.scan(self._buffer)))
+        self._add_to_call(self._take(scanner.scan(self._buffer)))
+        if scanner.is_between_items:
+            if self._streamed:  # The next call can stream only once this one has ended.
+                self._body[-1] = f"{self._body[-1][:-1]}]"
+                self._end_call(region, "", is_whole=True)
+                self._opening = ""
+                self._elided = "["
+                self._reader = region.reader(self._captures, self._tools)
+            else:
+                self._reader = None
+            return True
         if not scanner.has_ended and not final:
             return False
         is_whole = scanner.is_whole
@@ -140,19 +166,42 @@ class RegionScanner:
             return bool(self._buffer)
         return True
 
+    def _add_to_call(self, text: str) -> None:
+        self._body.append(text)
+        if not (reader := self._reader):
+            return
+        try:
+            for fragment in filter(None, reader.feed(_without_placeholders(text))):
+                self._streamed = self._streamed or ToolCall(_new_id(), reader.name, "")
+                self._fragments.append(fragment)
+                self._spans.append(Span("fragment", fragment, [self._streamed]))
+        except MALFORMED:
+            self._reader = None  # The whole call decides.
+
     def _end_call(self, region: Region, closing: str, is_whole: bool) -> None:
         body = "".join(self._body)
-        self._body = []
         try:
-            printed = re.sub("[\ud800-\udffe]", "", body)  # Without the placeholders of stop strings.
-            found = region.calls(printed, self._captures, self._tools) if is_whole else []
-            calls = [ToolCall(_new_id(), name, _serialised(arguments)) for name, arguments in found]
-        except (AttributeError, LookupError, RecursionError, SyntaxError, TypeError, ValueError, regex.error):
+            whole = self._elided + _without_placeholders(body)
+            found = region.calls(whole, self._captures, self._tools) if is_whole else []
+            calls = [ToolCall(_new_id(), name, serialised(arguments)) for name, arguments in found]
+        except MALFORMED:
             calls = []
-        if calls:
-            self._spans.append(Span("calls", self._opening + body + closing, calls))
+        text = self._opening + body + closing
+        if streamed := self._streamed:
+            # They differ where a key comes twice.
+            if calls and calls[0].name == streamed.name and calls[0].arguments.startswith("".join(self._fragments)):
+                self._spans.append(Span("calls", text, [replace(calls[0], id=streamed.id), *calls[1:]]))
+            else:
+                self._spans.append(Span("broken", text, [streamed]))
+        elif calls or self._opening:
+            self._spans.append(Span("calls", text, calls))
+            self._has_words |= not calls
         else:
-            self._add_text(self._opening + body + closing)
+            self._add_text(text)
+        self._body = []
+        self._fragments = []
+        self._reader = self._streamed = None
+        self._elided = ""
 
 
 class _JsonScanner:
@@ -161,16 +210,22 @@ class _JsonScanner:
     def __init__(self) -> None:
         self.has_ended = False
         self.is_whole = False
+        self.is_between_items = False  # Of an array that is the whole value. A scan pauses there, after the comma.
+        self._is_array = False
         self._depth = 0
         self._in_string = False
         self._is_escaped = False
 
     def scan(self, text: str) -> int:
         """How many characters belong to the value."""
+        self.is_between_items = False
         for index, character in enumerate(text):
             if self.has_ended or not self._accept(character):
                 self.has_ended = True
                 return index
+            if character == "," and self._is_array and self._depth == 1 and not self._in_string:
+                self.is_between_items = True
+                return index + 1
         return len(text)
 
     def _accept(self, character: str) -> bool:
@@ -178,6 +233,7 @@ class _JsonScanner:
             self._in_string = self._is_escaped or character != '"'
             self._is_escaped = not self._is_escaped and character == "\\"
         elif character in "{[":
+            self._is_array |= character == "[" and not self._depth
             self._depth += 1
         elif not self._depth:
             return character.isspace()
@@ -195,6 +251,6 @@ def _new_id() -> str:
     return "".join(secrets.choice(string.ascii_letters + string.digits) for _ in range(ID_LENGTH))
 
 
-def _serialised(arguments: JsonMapping) -> str:
-    """Raises ValueError for what JSON in UTF-8 cannot carry: NaN, an infinity, or half of a surrogate pair."""
-    return json.dumps(arguments, ensure_ascii=False, allow_nan=False).replace(BREAK, "").encode().decode()
+def _without_placeholders(text: str) -> str:
+    """Those of stop strings."""
+    return re.sub("[\ud800-\udffe]", "", text)

@@ -5,11 +5,14 @@ from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 
 from edge_runtime.options import Options
-from edge_runtime.results import Piece, ToolCall
+from edge_runtime.results import CallDelta, Piece, ToolCall
+from edge_runtime.text.arguments import BREAK
 from edge_runtime.text.output import StopMatcher
 from edge_runtime.text.regions import Region
-from edge_runtime.text.scanner import BREAK, RegionScanner, Span
+from edge_runtime.text.scanner import RegionScanner, Span
 from edge_runtime.text.schemas import tool_schemas
+
+_RAW_MARKUP = "the model wrote a call or a marker that cannot be read, and the text has it as it was written"
 
 
 class Splitter:
@@ -21,29 +24,31 @@ class Splitter:
         end_tokens: Collection[int],
         stops: StopMatcher,
         options: Options,
+        splits_reasoning: bool,
     ) -> None:
         """`markers` are the control tokens that the regions use. Such a marker counts only when it is that token."""
         self.markers = markers
-        self._unprinted = [*(markers[token] for token in end_tokens if token in markers), BREAK]
+        self.note = ""
+        self.malformed = ""  # The name in a call that began to stream, and proved to be no call.
+        self._ends = [markers[token] for token in end_tokens if token in markers]
         self._one_call = not options.parallel_tool_calls
-        self._splits = options.split_reasoning or options.json_schema is not None  # Only the JSON belongs in the text.
+        self._splits = splits_reasoning
         self._spellings = re.compile("|".join(map(re.escape, markers.values())) or "(?!)")
         self._longest_marker = max(map(len, markers.values()), default=1)
         self._due: Counter[str] = Counter()  # Control tokens whose text has yet to come.
         self._tail = ""  # The last characters, in which a marker may have begun.
         tools = tool_schemas(options)
-        self._answer = RegionScanner(regions, inside, tools)
+        self._answer = RegionScanner(regions, inside, tools, options.stream_calls)
         self._thought = RegionScanner([region for region in regions if region.kind == "calls"], None, tools)
         self._undecided: list[Span] = []  # Calls with which the reasoning so far ends, and the space between them.
         self._stops = stops
         self._text = _Trimmed(stops, trims=inside is not None and self._splits)
         self._reasoning = _Trimmed(StopMatcher((), stops.unprinted), trims=True) if self._splits else self._text
-        self._calls: list[ToolCall] = []
-        self._has_called = False
+        self._calls = _CallStream(options.stream_calls)
 
     @property
     def stopped(self) -> bool:
-        return self._stops.stopped or (self._one_call and self._has_called)
+        return self._stops.stopped or (self._one_call and self._calls.count > 0) or bool(self.malformed)
 
     def feed(self, text: str, token: int) -> Piece:
         """`token` is the one that has just come, whose text may come later."""
@@ -54,13 +59,16 @@ class Splitter:
 
     def flush(self, text: str, is_complete: bool) -> Piece:
         """Calls that end unclosed reasoning are meant, if it was the model that ended the answer there."""
-        self._scan(text, final=True)
+        self._scan(text, final=False)
+        was_malformed = self.malformed
+        self._scan("", final=True)
+        self.malformed = self.malformed if is_complete else was_malformed  # Or it was only cut off.
         self._think("", final=True)
         if is_complete:
             self._call([call for span in self._undecided for call in span.calls])
         else:
             self._dismiss()
-        self._text.close(with_space=not self._has_called)
+        self._text.close(with_space=not self._calls.has_begun)
         return self._piece()
 
     def _scan(self, text: str, final: bool) -> None:
@@ -74,9 +82,15 @@ class Splitter:
                 self._dismiss()
                 self._text.trims |= self._splits
                 self._text.write("" if self._splits else self._printed(span.text))
+            elif span.kind == "fragment":
+                self._calls.write(span.calls[0], span.text)
+            elif span.kind == "broken":
+                self.malformed = span.calls[0].name
             elif span.calls:
                 self._call(span.calls)
             else:
+                if span.kind == "calls" or self._spellings.search(self._without_ends(span.text)):
+                    self.note = _RAW_MARKUP
                 self._text.write(self._printed(span.text))
 
     def _think(self, text: str, final: bool) -> None:
@@ -93,13 +107,13 @@ class Splitter:
 
     def _call(self, calls: Sequence[ToolCall]) -> None:
         if calls and not self.stopped:
-            self._calls += calls[:1] if self._one_call else calls
-            self._has_called = self._text.trims = True
+            for call in calls[:1] if self._one_call else calls:
+                self._calls.finish(call)
+            self._text.trims = True
 
     def _piece(self) -> Piece:
-        piece = Piece(text=self._text.take(), reasoning=self._reasoning.take(), tool_calls=tuple(self._calls))
-        self._calls = []
-        return piece
+        delta, calls = self._calls.take()
+        return Piece(text=self._text.take(), reasoning=self._reasoning.take(), tool_calls=calls, call_delta=delta)
 
     def _break_lookalikes(self, text: str) -> str:
         joined = self._tail + text
@@ -117,9 +131,52 @@ class Splitter:
         return BREAK.join([*parts, joined[done:]])
 
     def _printed(self, text: str) -> str:
-        for marker in self._unprinted:
+        return self._without_ends(text).replace(BREAK, "")
+
+    def _without_ends(self, text: str) -> str:
+        for marker in self._ends:
             text = text.replace(marker, "")
         return text
+
+
+class _CallStream:
+    """Shares calls out among pieces. A piece has one delta, so a second call that ends within it comes with none."""
+
+    def __init__(self, streams: bool) -> None:
+        self.count = 0  # Finished.
+        self._streams = streams
+        self._finished: list[ToolCall] = []
+        self._last_delta: CallDelta | None = None  # Of the first of those.
+        self._open: ToolCall | None = None
+        self._unsent = ""
+        self._sent = 0  # Characters of the open call's arguments.
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.count or self._open)
+
+    def write(self, call: ToolCall, fragment: str) -> None:
+        self._open = call
+        self._unsent += fragment
+
+    def finish(self, call: ToolCall) -> None:
+        if self._streams and not self._finished:
+            self._last_delta = CallDelta(self.count, call.id, call.name, call.arguments[self._sent :])
+        self._finished.append(call)
+        self.count += 1
+        self._open = None
+        self._unsent = ""
+        self._sent = 0
+
+    def take(self) -> tuple[CallDelta | None, tuple[ToolCall, ...]]:
+        delta, calls = self._last_delta, tuple(self._finished)
+        self._last_delta = None
+        self._finished = []
+        if not delta and self._open and self._unsent:
+            delta = CallDelta(self.count, self._open.id, self._open.name, self._unsent)
+            self._sent += len(self._unsent)
+            self._unsent = ""
+        return delta, calls
 
 
 class _Trimmed:

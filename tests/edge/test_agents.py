@@ -196,7 +196,8 @@ def test_calls_that_the_model_chooses_are_numbered_and_can_be_held_to_one(script
     body = {"messages": HI, "tools": [CHAT_TOOL]}
     choices = [chunk.choices[0] for chunk in post(scripted.url, "chat/completions", **body, stream=True)]
     calls = [call for each in choices for call in each.delta.tool_calls or ()]
-    assert [(call.index, json.loads(call.function.arguments)["city"]) for call in calls] == [(0, "Oslo"), (1, "Lima")]
+    texts = ["".join(call.function.arguments for call in calls if call.index == index) for index in (0, 1)]
+    assert [json.loads(text)["city"] for text in texts] == ["Oslo", "Lima"]
     assert ("".join(each.delta.content for each in choices), choices[-1].finish_reason) == ("Wait.", "tool_calls")
     assert (
         len(post(scripted.url, "chat/completions", **body, parallel_tool_calls=False).choices[0].message.tool_calls)
@@ -207,7 +208,7 @@ def test_calls_that_the_model_chooses_are_numbered_and_can_be_held_to_one(script
 
 def test_a_responses_events_build_its_items_which_come_back_as_one_turn(scripted):
     scripted.script = f"<think>\nHm\n</think>\n\nOK\n{call_text('Oslo')}\n{call_text('Lima')}"
-    events = post(scripted.url, "responses", input="Hi", tools=[TOOL], stream=True)
+    events = post(scripted.url, "responses", input="Hi", tools=[TOOL], stream=True, stream_calls=False)
 
     def part(kind):
         deltas = [f"{kind}.delta"] * 2

@@ -23,7 +23,7 @@ from parts.tool_calls import (
     tool,
     written,
 )
-from parts.tool_templates import FAMILIES
+from parts.tool_templates import DSML, FAMILIES
 from sqs_core.errors import InputError
 from sqs_core.grammar import Grammars, allowed_ids, allows, only_token
 
@@ -37,7 +37,7 @@ def grammars(name):
 
 def matcher(name, prompt="", **options):
     family = FAMILIES[name]
-    grammar = AnswerFormat(family.words, family.vocabulary).grammar(ids(family, prompt), Options(**options))
+    grammar = family.form.grammar(ids(family, prompt), Options(**options))
     return grammars(name).compile(grammar)
 
 
@@ -62,7 +62,7 @@ def test_a_forced_call_is_in_the_familys_own_format(name):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_whatever_the_grammar_admits_is_parsed_as_valid_calls(name):
     family = FAMILIES[name]
-    endings = ["</think>", "</muse>", "</parameter>", '"']
+    endings = ["</think>", "</muse>", "</parameter>", '"', '<|"|>', "</arg_value>", f"</{DSML}parameter>"]
     rng = random.Random(0)
     for _ in range(10):
         walk = matcher(name, tools=TOOLS, tool_choice="required")
@@ -72,6 +72,7 @@ def test_whatever_the_grammar_admits_is_parsed_as_valid_calls(name):
             if rng.random() < 0.7 or walk.mask(step) is None:
                 step = [rng.choice(allowed_ids(walk.mask()).tolist())]
             tokens += step
+            assert len(tokens) < 5000
             walk.commit(step)
         answer = parse(family, tokens, split_reasoning=True)
         assert answer.calls and not answer.text

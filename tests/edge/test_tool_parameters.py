@@ -87,6 +87,8 @@ def test_a_response_templates_tags_drop_no_argument():
     }
     field["content_args"] = {"tag_pattern": r"<parameter=(?P<key>\w+)>(?P<value>.*?)</parameter>"}
     field["transform"] = {"name": "{name}", "arguments": "{content}"}
-    family = replace(XML, changes={"response_template": json.dumps({"fields": {"tool_calls": field}})})
+    family = replace(
+        XML, template="{{ tools }}", changes={"response_template": json.dumps({"fields": {"tool_calls": field}})}
+    )
     assert arguments("<parameter=a>1</parameter>", family, a=STRING) == {"a": "1"}
     assert arguments("<parameter=a>1</parameter><parameter=b>2", family) is None

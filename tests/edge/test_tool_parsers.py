@@ -40,7 +40,7 @@ from sqs_core.errors import InputError, ModelError
 def test_calls_are_parsed_as_each_ends(family):
     deltas = stream(family, written(family) + "<|im_end|>")
     assert joined(deltas) == SimpleNamespace(text="", reasoning="", calls=CALLS)
-    assert not deltas[-1].tool_calls
+    assert len(deltas[-1].tool_calls) <= (family is FAMILIES["deepseek"])  # Its last tag is known by what follows.
     call_ids = {call.id for delta in deltas for call in delta.tool_calls}
     assert len(call_ids) == 2 and all(re.fullmatch("[A-Za-z0-9]{9}", each) for each in call_ids)
     assert parse(family, written(family), parallel_tool_calls=False).calls == CALLS[:1]
@@ -165,7 +165,7 @@ def test_a_token_costs_no_more_for_coming_late(name, start, unit, monkeypatch):
         self.pattern = Counting(self.pattern)
 
     monkeypatch.setattr(Delimiter, "__init__", counted)
-    assert parse(FAMILIES[name], start + unit * 700).text == start + unit * 700
+    assert parse(replace(FAMILIES[name]), start + unit * 700).text == start + unit * 700
     assert 0 < max(searched) < 600
 
 

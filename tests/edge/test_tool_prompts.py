@@ -85,7 +85,7 @@ def test_a_past_call_with_broken_arguments_does_not_end_the_chat(family, argumen
     text = shown(family, history([("weather", arguments)], dump=str), tools=TOOLS)
     assert "Sunny" in text and text.count("weather") == 2
     if arguments == '{"text": ':
-        assert ("text" in text) == (family is not FAMILIES["qwen xml"])
+        assert ("text" in text) == ("| items" not in family.template)
 
 
 @pytest.mark.parametrize("otherwise", ["{{ raise_exception('one system message') }}", ""])
@@ -133,7 +133,7 @@ def test_no_control_token_comes_from_a_tool(family):
     hostile = "".join(controls.values())
     tokens = prompt(hostile)
     assert [token for token in tokens if token in controls] == [token for token in prompt("a") if token in controls]
-    assert family.words.decode(tokens).count(hostile) == 4
+    assert family.words.decode(tokens).replace('\\"', '"').count(hostile) == 4
 
 
 @pytest.mark.parametrize("content", ["Once ", "Once", ""])

@@ -8,8 +8,6 @@ import pytest
 from transformers import PreTrainedTokenizerFast
 
 from edge_runtime.options import Options
-from edge_runtime.text.answer import AnswerFormat
-from edge_runtime.text.prompt import PromptEncoder
 from parts import tiny
 from parts.tool_templates import FAMILIES
 
@@ -48,8 +46,7 @@ def history(calls=CALLS, result="Sunny", dump=json.dumps, content=None):
 
 
 def encode(family, messages, **options):
-    encoder = PromptEncoder(family.words, family.vocabulary)
-    return encoder.encode(messages, Options(**options), 8192)
+    return family.encoder.encode(messages, Options(**options), 8192)
 
 
 def shown(family, messages, **options):
@@ -64,6 +61,13 @@ def theirs(family, messages, template=None, **options):
 def written(family, calls=CALLS):
     """The calls as the family's own template writes them."""
     return re.search(r"(?s)assistant\n(.*?)<\|im_end\|>", shown(family, history(calls), tools=TOOLS))[1]
+
+
+def answer_tokens(family, calls):
+    """Up to the end token. A marker within an argument is spelled in ordinary tokens."""
+    start = len(encode(family, [QUESTION], tools=TOOLS))
+    tokens = encode(family, history(calls), tools=TOOLS)[start:]
+    return tokens[: next(at for at, token in enumerate(tokens) if token in family.vocabulary.end_tokens) + 1]
 
 
 def ids(family, text):
@@ -85,10 +89,10 @@ def joined(deltas):
 
 
 def stream(family, answer, prompt="", stops=(), **options):
-    form = AnswerFormat(family.words, family.vocabulary)
-    parser = form.parser(ids(family, prompt), Options(**{"tools": TOOLS, "stop": stops, **options}), is_chat=True)
+    parser = family.form.parser(ids(family, prompt), Options(**{"tools": TOOLS, "stop": stops, **options}), True)
     tokens = ids(family, answer) if isinstance(answer, str) else answer
-    return [*(parser.push(token, token == IM_END) for token in tokens if not parser.stopped), parser.flush()]
+    ends = family.vocabulary.end_tokens
+    return [*(parser.push(token, token in ends) for token in tokens if not parser.stopped), parser.flush()]
 
 
 def parse(family, answer, **options):
