@@ -75,7 +75,7 @@ $(RELEASES): $(OTHERS)/%/.ready: | $(VENV)/.base
 
 test-gpu: $(VENV)/.dev
 	$(BIN)/python -c "import sys, torch; sys.exit(not torch.cuda.is_available() and 'torch sees no GPU')"
-	$(BIN)/pytest tests/cloud/test_torch.py tests/cloud/test_torch_passes.py tests/cloud/test_samplers.py
+	$(BIN)/pytest tests/cloud/test_torch*.py tests/cloud/test_heads.py tests/cloud/test_samplers.py
 	PYTHONPATH=tests $(BIN)/python -m parts.gpu_timing
 
 # vLLM's own wheels need a GPU. This community build does not, once it has their name and has lost its media packages.

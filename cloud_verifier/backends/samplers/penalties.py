@@ -78,4 +78,6 @@ class Penalties:
         self.tables.view(-1).index_add_(0, self._send(np.array(places, np.int64)), self._send(amounts))
 
     def _send(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self.tables.device, non_blocking=True)
+        """A copy from memory that is not pinned may wait for the pass, which has just been launched."""
+        host = torch.from_numpy(array)
+        return (host.pin_memory() if self.tables.is_cuda else host).to(self.tables.device, non_blocking=True)
