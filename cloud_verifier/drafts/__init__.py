@@ -47,6 +47,7 @@ class ServerDraft(ABC):
     depth = 1  # Positions after a leaf that one step scores.
     scores_paths = True  # Whether a step can score a node together with its parent.
     warm_up = 1  # Steps of a new size that run slower than the later ones.
+    optional = False  # Nobody named it, so the verifier starts without it if it cannot start with it.
 
     @abstractmethod
     def cache_bytes(self, length: int) -> int:
@@ -66,6 +67,9 @@ class ServerDraft(ABC):
 
     def forget(self, scope: Hashable) -> None:  # noqa: B027
         """Drop what is parked of a scope."""
+
+    def close(self) -> None:  # noqa: B027
+        """Give back its memory, and leave the target as it would be with no draft."""
 
     @abstractmethod
     def step(self, batch: Sequence[DraftRows], on_device: OnDevice) -> Sequence[DraftScores]:

@@ -78,7 +78,11 @@ def _dflash(name: str, target: Backend) -> ServerDraft:
         from cloud_verifier.drafts.torch.dflash import DFlashHead
 
         if isinstance(target, TorchBackend):
-            return DFlashHead(name, target)
+            try:
+                return DFlashHead(name, target)
+            except Exception as error:  # transformers has errors of its own for each fault of a config or a file.
+                cause = str(error) or type(error).__name__
+                raise ModelError(f"{name} cannot draft for {target.info.model}: {cause}") from error
     raise InputError(f"{name} is a DFlash drafter: {_NEEDS_TORCH}")
 
 
@@ -112,9 +116,11 @@ def _is_dflash(name: str) -> bool:
     """Any other kind of head is refused."""
     config = _config(name)
     architectures = str(config.get("architectures")).lower()
+    if "dflash" in architectures or config.get("dflash_config"):
+        return True
     if "eagle" in architectures or "draft_vocab_size" in config:
         raise ModelError(f"{name} is an EAGLE head, and only a checkpoint's own head or a DFlash drafter can run")
-    return "dflash" in architectures or "dflash_config" in config or "target_layer_ids" in config
+    return "target_layer_ids" in config
 
 
 def _has_head(config: dict[str, Any]) -> bool:

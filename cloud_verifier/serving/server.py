@@ -18,7 +18,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from cloud_verifier.backends import Backend
 from cloud_verifier.drafts import ServerDraft
 from cloud_verifier.engine.caches import Caches, Scope
-from cloud_verifier.engine.costs import PassCosts
+from cloud_verifier.engine.costs import DraftCosts, PassCosts
 from cloud_verifier.engine.engine import Engine
 from cloud_verifier.engine.hints.memory import HintMemory
 from cloud_verifier.serving.admission import Admission
@@ -98,18 +98,14 @@ class Verifier:
         if backend.info.vocabulary.size > m.MAX_VOCABULARY:
             raise ModelError(f"a vocabulary of {backend.info.vocabulary.size} is over the limit of {m.MAX_VOCABULARY}")
         draft = await loop.run_in_executor(self._worker, make_draft, backend)
-        budget = await loop.run_in_executor(self._worker, _reserve, backend, draft, self._limits.cache_bytes)
-        context = _longest_text(backend, budget)
-        measured = await loop.run_in_executor(self._worker, calibrate, backend, budget, context)
-        drafting = None
-        if draft:
-            drafting = draft, await loop.run_in_executor(self._worker, calibrate_draft, draft, backend, context)
+        preparing = loop.run_in_executor(self._worker, _prepare, backend, draft, self._limits.cache_bytes)
+        budget, context, measured, drafting = await preparing
         if (in_flight := backend.ranks * backend.stages) > 1:
             self._worker = ThreadPoolExecutor(in_flight, "model")
         limits = replace(self._limits, cache_bytes=budget, prompt_tokens=min(self._limits.prompt_tokens, context - 1))
         features = ("grammar",) * bool(backend.info.vocabulary.end_tokens) + ("logprobs", "full_stats", "forget")
         info = replace(backend.info, context_length=context, limits=asdict(limits) | _WIRE_LIMITS, features=features)
-        info = replace(info, draft=draft.name if draft else "").with_digest(backend.tokenizer_json.encode())
+        info = replace(info, draft=drafting[0].name if drafting else "").with_digest(backend.tokenizer_json.encode())
         memory = HintMemory(limits.hint_memory_bytes)
         caches = [Caches(backend, budget, limits.kept_caches, rank) for rank in range(backend.ranks)]
         engines = [
@@ -232,6 +228,23 @@ class Verifier:
         except RefusedError as error:
             code = Code.OVERLOADED if error.status == 429 else Code.UNAVAILABLE
             raise ProtocolError(code, str(error), retry_after=1) from None
+
+
+def _prepare(
+    backend: Backend, draft: ServerDraft | None, cap: int
+) -> tuple[int, int, dict[int, float], tuple[ServerDraft, DraftCosts] | None]:
+    """Return the bytes for the target's caches, the context, the times of passes, and the draft with its costs."""
+    try:
+        budget = _reserve(backend, draft, cap)
+        context = _longest_text(backend, budget)
+        measured = calibrate(backend, budget, context)
+        return budget, context, measured, (draft, calibrate_draft(draft, backend, context)) if draft else None
+    except Exception as error:
+        if not (draft and draft.optional):
+            raise
+        _log.warning("%s is not used", draft.name, extra={"fields": {"cause": str(error) or type(error).__name__}})
+    draft.close()
+    return _prepare(backend, None, cap)
 
 
 def _reserve(backend: Backend, draft: ServerDraft | None, cap: int) -> int:

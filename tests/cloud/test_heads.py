@@ -21,10 +21,11 @@ from cloud_verifier.drafts.torch.mtp import MtpHead
 from cloud_verifier.engine.caches import Caches, Scope
 from cloud_verifier.engine.costs import DraftCosts, PassCosts
 from cloud_verifier.engine.engine import Engine
+from edge_runtime import Client
 from parts import heads, tiny
 from parts.graphs import Replays, census
 from parts.peers import verifier
-from parts.running import Gated
+from parts.running import Gated, metric, serving
 from parts.tables import opening
 from parts.trees import assert_shortlists_match, path_to, random_tree
 from sqs_core.errors import InputError, ModelError
@@ -53,7 +54,7 @@ def files(pair, tmp_path_factory):
 
 
 def loaded(source, name=None, cap=0):
-    options = BackendOptions(str(source), precision="fp32", backend="auto" if name else "torch")
+    options = BackendOptions(str(source), precision="fp32", backend="torch" if name in (None, "none") else "auto")
     backend = load_target(name, options)
     return backend, load_draft(name, options, backend, cap)
 
@@ -256,6 +257,20 @@ def test_a_checkpoints_own_head_that_cannot_be_used_is_a_line_in_the_log(files, 
     assert [draws.token(0)] == tiny.greedy(source, [5], 1)
 
 
+@pytest.mark.parametrize("cause", ["the KV cache needs at least", "NaN"])
+def test_its_own_head_that_loads_and_then_cannot_start_leaves_the_verifier_as_without_it(files, caplog, cause):
+    source = files("glm4_moe")[0]
+    backend, head = loaded(source)
+    cap = 2**22 if cause == "NaN" else head.weight_bytes + backend.cache_bytes(16) - 1
+    head._layer.enorm.weight[0] = torch.nan
+    with verifier(backend, make_draft=lambda _: head, cache_bytes=cap) as site:
+        passes = site.connect().passes(site.open(4, sampling=Sampling(temperature=0), cloud_hints=True))
+    (record,) = [each for each in caplog.records if "own head is not used" in each.message]
+    assert cause in record.fields["cause"] and backend.states is None
+    assert (site.info.draft, site.info.limits["cache_bytes"]) == ("", cap)
+    assert [token for message in passes for token in message.tokens] == tiny.greedy(source, [0], 4, eos_token_id=None)
+
+
 def test_its_own_head_is_the_default_on_a_cpu_too_unless_another_draft_is_named(files, pair, caplog):
     options = BackendOptions(str(files("glm4_moe")[0]), device="cpu")
     backend = load_target(None, options)
@@ -277,9 +292,9 @@ def test_its_own_head_is_the_default_on_a_cpu_too_unless_another_draft_is_named(
         ({"dflash_config": {"mask_token_id": 999, "target_layer_ids": [0, 1]}}, "mask token is 999"),
         ({"dflash_config": {}}, "has no mask_token_id"),
         ({"block_size": 100}, "block has 100 tokens"),
-        ({"is_causal": True}, "causal layers"),
+        ({"is_causal": True, "draft_vocab_size": tiny.SIZE}, "causal layers"),
         ({"num_hidden_layers": 1, "layer_types": [heads.FULL]}, "unknown tensor layers.1"),
-        ({"architectures": ["LlamaForCausalLMEagle3"]}, "is an EAGLE head"),
+        ({"architectures": ["LlamaForCausalLMEagle3"], "dflash_config": None}, "is an EAGLE head"),
     ],
 )
 def test_a_head_that_does_not_fit_is_refused_by_name(files, tmp_path, changes, cause):
@@ -354,6 +369,28 @@ def trained(files, tmp_path_factory):
 def test_a_trained_head_earns_tokens_and_changes_none(trained):
     (text, earned), (plain, one) = answers(*loaded(trained), 48, SEEDED, SEEDED | {"cloud_hints": False})
     assert text == plain and earned > 1.5 and one == 1
+
+
+def test_one_seed_gives_one_text_with_no_draft_the_edges_a_head_or_both_and_when_the_head_fails(trained, pair):
+    settings = {"seed": 3, "max_tokens": 12, "ignore_eos": True, "temperature": 0.5}
+
+    def texts(url):
+        with Client("", url) as bare, Client(pair.draft, url) as drafting:
+            drafting.load_draft()
+            runs = [(bare, "auto"), (drafting, "auto"), (drafting, "k-sqs")]
+            return [client.generate("Hi", scheme=scheme, **settings).token_ids for client, scheme in runs]
+
+    with serving(loaded(trained, "none")[0]) as url:
+        plain, hinted, rounds = texts(url)
+    backend, head = loaded(trained)
+    with serving(slow := Gated(backend, delay=0.02), make_draft=lambda _: head) as url:
+        assert texts(url) == [plain, plain, rounds] and hinted == plain
+        assert metric(url, "sqs_accepted_hints_total", source="server_draft") > 0
+        third = len(slow.passes) + 3
+        slow.fault = lambda _: len(slow.passes) == third and head._layer.enorm.weight.fill_(torch.nan)
+        with Client("", url) as client:
+            assert client.generate("Hi", cache_scope="new", **settings).token_ids == plain
+        assert metric(url, "sqs_draft_failures_total") == 1
 
 
 def test_the_same_head_wired_one_position_out_does_not(trained, monkeypatch):

@@ -72,6 +72,8 @@ class TorchBackend(Backend):
 
     @torch.inference_mode()
     def reserve(self, cap: int = 0) -> int:
+        if self._paged:
+            self.runner.allocate(0)  # An earlier pool must not count against the free memory.
         torch.cuda.empty_cache()
         # The layers, and so the caches, are spread about evenly: the fullest GPU runs out first.
         free = [torch.cuda.mem_get_info(gpu)[0] for gpu in self._gpus] or [free_memory()]

@@ -63,6 +63,7 @@ class HiddenStates:
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
+        self.allocate(0, None)
 
     def cache_bytes(self, length: int) -> int:
         return self._pool.cache_bytes(length + HEAD_ROOM) + self._head.pool.cache_bytes(length + HEAD_ROOM)

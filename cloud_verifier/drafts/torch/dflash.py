@@ -27,17 +27,15 @@ _QWEN3_FIELDS = (
     "rms_norm_eps rope_parameters max_position_embeddings layer_types"
 )
 _RENAMES = {r"^fc\.": "encoder.fc.", r"^hidden_norm\.": "encoder.output_norm_enc."}
+_CAUSAL_FLAGS = "is_causal", "causal_head"
 
 
 class DFlashHead(Head):
     def __init__(self, name: str, target: TorchBackend) -> None:
         checkpoint = Checkpoint(name)
-        try:
-            config = _read_config(checkpoint.config)
-            _check_fit(config, checkpoint.config, target)
-            self._model = _load(checkpoint, config, target)
-        except Exception as error:  # transformers has errors of its own for each fault of a config or a file.
-            raise ModelError(f"{name} cannot draft for {target.info.model}: {error}") from error
+        config = _read_config(checkpoint.config)
+        _check_fit(config, checkpoint.config, target)
+        self._model = _load(checkpoint, config, target)
         self._block = config.block_size
         self._mask_token = config.mask_token_id
         self.depth = self._block - 1
@@ -85,7 +83,7 @@ def _read_config(fields: dict[str, Any]) -> Any:
     if fields.get("model_type") != "qwen3":
         raise ModelError(f"its layers are {fields.get('model_type')}'s, and only qwen3's can run")
     stated = fields | (fields.get("dflash_config") or {})
-    if stated.get("is_causal") or "sliding_attention" in (stated.get("layer_types") or ()):
+    if any(map(stated.get, _CAUSAL_FLAGS)) or "sliding_attention" in (stated.get("layer_types") or ()):
         raise ModelError("it has causal layers, and only blocks that see both ways can run")
     own = {name: stated.get(name) for name in ("block_size", "mask_token_id", "target_layer_ids")}
     if missing := [name for name, value in own.items() if value is None]:

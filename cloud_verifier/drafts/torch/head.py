@@ -54,6 +54,8 @@ class Head(ServerDraft):
         self.weight_bytes = sum(weight.nbytes for weight in modules.parameters())
         self.chunk = max(128, target.chunk)
         self.warm_up = RUNS_BEFORE_CAPTURE if target.model.device.type == "cuda" else 1
+        self._target = target
+        self._modules = modules
         self._embedding = target.model.get_input_embeddings()
         self._output = target.model.get_output_embeddings()
         device = head_device(target)
@@ -68,10 +70,9 @@ class Head(ServerDraft):
         self._steps = StepRunner(self.network, self._logits, target.info.vocabulary.size)
         target.states = self._states = HiddenStates(target.model, layers, encode, width, self.network)
         try:
-            self._try_out(target)
-        except BaseException:
-            self._states.close()
-            target.states = None
+            self._try_out()
+        except Exception:
+            self.close()
             raise
 
     @abstractmethod
@@ -99,6 +100,11 @@ class Head(ServerDraft):
     def release(self, cache: _Reader, park: bool) -> None:
         if cache.cache and not park:  # A step may have failed halfway.
             cache.cache.rewind(0)
+
+    def close(self) -> None:
+        self._states.close()
+        self._target.states = None
+        self._modules.to("meta")  # At once: the target is about to measure what is free.
 
     def step(self, batch: Sequence[DraftRows], on_device: OnDevice) -> list[DraftScores]:
         shares: dict[DraftRows, HeadRows] = {}
@@ -140,7 +146,8 @@ class Head(ServerDraft):
         storage.index_copy_(0, inputs["writes"][inputs["wanted"]], hidden)
         return self.project(hidden)
 
-    def _try_out(self, target: TorchBackend) -> None:
+    def _try_out(self) -> None:
+        target = self._target
         text = [1, 2, 3]
         target.reserve(target.cache_bytes(len(text)))
         rows = Rows(target.open(), text, 0, text[:-1], chain(1), [0])
@@ -148,7 +155,7 @@ class Head(ServerDraft):
         (scores,) = self.step([DraftRows(_Reader(), rows.cache, text, [()])], nullcontext)
         target.release(rows.cache)
         if scores.failure:
-            raise ModelError(f"{self.name} cannot draft here: {scores.failure}")
+            raise ModelError(scores.failure)
 
 
 def head_device(target: TorchBackend) -> torch.device:

@@ -55,12 +55,14 @@ _SCALES = "_scale_inv"  # After a weight's name: a factor for each block of its 
 
 
 class MtpHead(Head):
+    optional = True
     scores_paths = False
 
     def __init__(self, target: TorchBackend, cap: int = 0) -> None:
         """Its weights may take half of the memory that is free, and half of a `cap`."""
-        self._rotary = target.model.get_decoder().rotary_emb
         self._layer = _load_layer(target, cap)
+        # Not the target's own, whose frequencies may follow the furthest position that it has been given.
+        self._rotary = type(target.model.get_decoder().rotary_emb)(self._layer.config).to(head_device(target))
         super().__init__(f"{target.info.model}'s own head", target, self._layer, [-1])
 
     def rows(self, cache: HeadCache, stop: int, leaves: Sequence[Guesses]) -> HeadRows:
@@ -89,7 +91,7 @@ class MtpHead(Head):
 
     def forward(self, inputs: StagedTensors, states: Tensor, positions: Tensor, attention: Attention) -> Tensor:
         positions = positions[None] + 1  # Those of the tokens.
-        angles = tuple(part.to(states.device) for part in self._rotary(states, positions))
+        angles = self._rotary(states, positions)
         embedded = self._embed(inputs["tokens"])
         hidden: Tensor = self._layer(embedded[None], states[None], angles, None, positions, None, **{PAGED: attention})
         return hidden[0, inputs["wanted"]]
