@@ -152,6 +152,8 @@ class Choice:
         name = candidate.model
         chosen = f"{name} for {self.target.info.model}" if self.target else name
         chosen += f" at {1000 * speeds.pass_s:.0f} ms a pass" if speeds else ""
+        if self.target and not candidates.has_relative(self.target.tokenizer):
+            chosen += ", as no draft of that model's own family is known"
         if bundle:
             _say(chosen)
         else:

@@ -32,6 +32,8 @@ from sqs_core.errors import InputError, MalformedCallError, ModelError
 from sqs_core.grammar import check_size
 from sqs_core.vocabulary import BYTE_LEVEL, Vocabulary, control_tokens
 
+_CALL_REACH = 256  # Characters on each side of its name, within which the sample call lies.
+
 
 class AnswerParser:
     """With no `splitter`, all of the answer is text."""
@@ -145,9 +147,11 @@ class AnswerFormat:
         """Many families share a few tags. So a format counts only if it reads the call that the template writes."""
         if not (form := self._likely_format):
             return None
-        if SAMPLE_NAME not in (sample := self._samples.exchange):
+        before, name, after = self._samples.exchange.partition(SAMPLE_NAME)
+        if not name:
             return None if any(region.kind == "calls" for region in self._own_regions) else form
-        sample = sample.replace(repr(SAMPLE_ARGUMENTS), json.dumps(SAMPLE_ARGUMENTS))
+        sample = before[-_CALL_REACH:] + name + after[:_CALL_REACH]
+        sample = sample.replace(repr(SAMPLE_ARGUMENTS), json.dumps(SAMPLE_ARGUMENTS))  # It may expect JSON text.
         regions = [Region("calls", field) for field in form.fields]
         tools = {SAMPLE_NAME: ToolSchema({}, is_held=False)}
         starts = [found.start() for region in regions for found in region.open.pattern.finditer(sample)]

@@ -59,6 +59,8 @@ class JsonReader:
     def read(self, text: str) -> Any:
         """The value of a whole text."""
         fragments = list(self.feed(text))
+        if self._tool and self._brackets == ["{"] and not self._closing:  # The call's own closing marker has come.
+            fragments += self.feed("}")
         if self._rest.strip() and not (self._brackets or self._closing or self._last_bracket):
             fragments.append(self._word(self._take(len(self._rest))))
         return json.loads("".join([*fragments, self._last_bracket, self._rest]))

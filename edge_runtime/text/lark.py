@@ -15,6 +15,7 @@ from edge_runtime.text.parameters import alternatives, is_quoted, takes_any_text
 _JSON_STYLE = {"whitespace_pattern": r"\x20|\n[\x20\t]{0,40}", "lenient": True}
 _ANY = "(?s:.*)"
 _ANY_TEXT = f"/{_ANY}/"
+_PYTHON_WORDS = {"boolean": ("True", "False"), "null": ("None",)}
 _BARE_KEY = r"[A-Za-z0-9_$-][A-Za-z0-9_$.-]*"
 
 
@@ -24,6 +25,7 @@ class LarkWriter:
     def __init__(self, markers: Mapping[str, int], end_tokens: Collection[int]) -> None:
         self._markers = markers
         self._end_tokens = end_tokens
+        self._tokens = {marker: "" if token in end_tokens else f"<[{token}]>" for marker, token in markers.items()}
         spellings = [NAME, ARGUMENTS, KEY, IS_STRING, *sorted(markers, key=len, reverse=True)]
         self._pieces = re.compile(f"({'|'.join(map(re.escape, spellings))})")
         self._rules: dict[tuple[str, str], str] = {}  # Each name, by the rule's attributes and body.
@@ -86,8 +88,8 @@ class LarkWriter:
         return self._rules.setdefault((attributes, body), f"rule{len(self._rules)}")
 
     def literal(self, text: str, slots: Mapping[str, str] | None = None) -> str:
-        """A marker that is a token must be that token."""
-        known = {**{marker: f"<[{token}]>" for marker, token in self._markers.items()}, **(slots or {})}
+        """A marker that is a token must be that token. An end token is left out: it comes once the grammar ends."""
+        known = {**self._tokens, **(slots or {})}
         return " ".join(known.get(piece, _quoted(piece)) for piece in self._pieces.split(text) if piece)
 
     def until(self, closing: str, name: str = "", pattern: str = _ANY) -> str:
@@ -158,12 +160,13 @@ class LarkWriter:
         )
 
     def part(self, schema: Any, types: Sequence[str], root: JsonMapping) -> str:
-        """JSON of these types, for a `schema` within `root`."""
+        """A value of these types, for a `schema` within `root`. Some templates show a past True as Python does."""
         body = {"type": types, "allOf": [schema]}
         if '"$ref"' in json.dumps(schema):  # The value is now the root, so pointers must lead into the old one.
             dumped = json.dumps(body | {"$defs": {"root": root}})
             body = json.loads(re.sub(r'"\$ref": "#(?=[/"])', r"\g<0>/$defs/root", dumped))
-        return self.json(body)
+        words = [_quoted(word) for name in types for word in _PYTHON_WORDS.get(name, ())]
+        return f"({' | '.join([self.json(body), *words])})"
 
 
 class _QuotedNotation:

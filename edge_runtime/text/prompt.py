@@ -126,8 +126,8 @@ class PromptEncoder:
             raise InputError("continue_final_message needs a last message that ends in text")
         if any(each["role"] in chat.SYSTEM_ROLES for each in messages[1:]) and not samples.shows_every_system_message:
             messages = chat.with_one_system_message(messages)
-        elif messages and messages[0]["role"] == "developer" and not samples.shows_a_developer_message:
-            messages = [{**messages[0], "role": "system"}, *messages[1:]]
+        elif any(each["role"] == "developer" for each in messages) and not samples.shows_a_developer_message:
+            messages = [{**each, "role": "system"} if each["role"] == "developer" else each for each in messages]
         tools, schema = _marked([tools, options.json_schema if tools else None], self._strict.controls, mark)
         messages, tools = self._fitted(messages, tools, samples, schema is not None)
         if schema is not None:

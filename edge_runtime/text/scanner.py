@@ -45,15 +45,17 @@ class RegionScanner:
         self._buffer = ""  # Text whose region is not yet known.
         self._region = inside
         self._captures: dict[str, str] = {}
-        self._opening = ""
+        self._opening = "..." if inside else ""  # The prompt has it.
         self._body: list[str] = []  # Of a call, or of the frame between regions.
         self._is_framed = any(region.kind == "text" for region in regions)
         self._json: _JsonScanner | None = None
         self._spans: list[Span] = []
         self._has_words = False
+        self._is_complete = False
 
-    def scan(self, text: str, final: bool) -> list[Span]:
-        """The spans that `text` settles."""
+    def scan(self, text: str, final: bool, is_complete: bool = False) -> list[Span]:
+        """The spans that `text` settles. `is_complete` says that it was the model that ended the answer."""
+        self._is_complete = is_complete
         self._buffer += text
         self._spans = []
         try:
@@ -87,6 +89,12 @@ class RegionScanner:
             return max(found.start(), size - _LONGEST_DELIMITER), None
         return found.start(), found
 
+    def _last_tags(self, delimiter: Delimiter, anchored: bool = False) -> "regex.Match[str] | None":
+        """The first of several closing tags will do, if the model ends its turn with it."""
+        look = delimiter.pattern.match if anchored else delimiter.pattern.search
+        found = look(self._buffer, partial=True, timeout=REGEX_TIMEOUT_S) if self._is_complete else None
+        return found if found and found[0].rstrip().endswith(">") else None
+
     def _open(self, final: bool) -> bool:
         watched = [each for each in self._regions if not (each.is_leading and self._has_words)]
         starts = [(*self._find(each.open, final, each.is_leading), each) for each in watched]
@@ -117,6 +125,8 @@ class RegionScanner:
         if self._json:
             return self._continue_json(region, self._json, final)
         start, found = self._find(region.close, final)
+        if region.kind == "calls" and not found and (found := self._last_tags(region.close)):
+            start = found.start()
         if region.kind == "calls":
             self._add_to_call(self._take(start))
         else:
@@ -153,8 +163,9 @@ class RegionScanner:
             start, found = self._find(region.close, final, anchored=True)
             if not found and not start and not final:
                 return False
+            found = found or self._last_tags(region.close, anchored=True)
             closing = self._take(len(found[0])) if found else ""
-            is_whole = found is not None
+            is_whole = found is not None or (self._is_complete and not self._buffer)
         is_empty = not (self._opening or any(self._body))
         self._end_call(region, closing, is_whole)
         return self._leave(is_empty)

@@ -61,7 +61,7 @@ class Splitter:
         """Calls that end unclosed reasoning are meant, if it was the model that ended the answer there."""
         self._scan(text, final=False)
         was_malformed = self.malformed
-        self._scan("", final=True)
+        self._scan("", final=True, is_complete=is_complete)
         self.malformed = self.malformed if is_complete else was_malformed  # Or it was only cut off.
         self._think("", final=True)
         if is_complete:
@@ -71,8 +71,8 @@ class Splitter:
         self._text.close(with_space=not self._calls.has_begun)
         return self._piece()
 
-    def _scan(self, text: str, final: bool) -> None:
-        for span in self._answer.scan(self._break_lookalikes(text), final):
+    def _scan(self, text: str, final: bool, is_complete: bool = False) -> None:
+        for span in self._answer.scan(self._break_lookalikes(text), final, is_complete):
             if self.stopped:
                 break
             if span.kind == "reasoning":

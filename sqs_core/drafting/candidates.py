@@ -30,15 +30,14 @@ class Family:
 
 
 _DISTILGPT2 = Candidate("distilbert/distilgpt2", 82, 353)
+_QWEN3 = Candidate("Qwen/Qwen3-0.6B", 600, 1503), Candidate("Qwen/Qwen3-0.6B-Base", 600, 1192)
+_GEMMA3 = Candidate("google/gemma-3-270m-it", 270, 536), Candidate("google/gemma-3-270m", 270, 536)
 
 # The first that matches counts, since Qwen3 has all of Qwen2.5's tokens. The last also drafts for any other family.
 FAMILIES = (
-    Family(
-        "<think>",
-        151667,
-        Candidate("Qwen/Qwen3-0.6B", 600, 1503),
-        Candidate("Qwen/Qwen3-0.6B-Base", 600, 1192),
-    ),
+    Family("<think>", 151667, *_QWEN3),
+    # Qwen3.5 and later. Its own small models have recurrent layers, which cannot score a tree.
+    Family("<think>", 248068, *_QWEN3),
     Family(
         "<|vision_start|>",
         151652,
@@ -51,12 +50,8 @@ FAMILIES = (
         Candidate("meta-llama/Llama-3.2-1B-Instruct", 1236, 2472),
         Candidate("meta-llama/Llama-3.2-1B", 1236, 2472),
     ),
-    Family(
-        "<start_of_turn>",
-        105,
-        Candidate("google/gemma-3-270m-it", 270, 536),
-        Candidate("google/gemma-3-270m", 270, 536),
-    ),
+    Family("<start_of_turn>", 105, *_GEMMA3),
+    Family("<|turn>", 105, *_GEMMA3),  # Gemma 4, whose own smallest model has 5 billion parameters.
     Family("<|endoftext|>", 50256, _DISTILGPT2, _DISTILGPT2),
     Family(
         "<repo_name>",
@@ -74,9 +69,17 @@ class NoGainError(Exception):
 
 def for_target(tokenizer: Tokenizer, vocabulary: Vocabulary) -> list[Candidate]:
     """The family's own draft, and then the one for any family. Each is a chat model if the target is."""
-    own = [family for family in FAMILIES if tokenizer.token_to_id(family.token) == family.id]
     chat = _is_chat_model(tokenizer, vocabulary)
-    return list(dict.fromkeys(family.chat if chat else family.base for family in (*own[:1], FAMILIES[-1])))
+    return list(dict.fromkeys(family.chat if chat else family.base for family in (*_own(tokenizer), FAMILIES[-1])))
+
+
+def has_relative(tokenizer: Tokenizer) -> bool:
+    """gpt-oss, GLM and DeepSeek have none: no model of theirs is small enough to draft."""
+    return bool(_own(tokenizer))
+
+
+def _own(tokenizer: Tokenizer) -> list[Family]:
+    return [family for family in FAMILIES if tokenizer.token_to_id(family.token) == family.id][:1]
 
 
 def smaller(candidates: Sequence[Candidate], model: str) -> list[Candidate]:

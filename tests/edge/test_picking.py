@@ -50,6 +50,10 @@ def described(tokens, template=None, ends=()):
         (described(QWEN | {"<think>": 151667}, "<|im_end|>", (151645,)), ["Qwen/Qwen3-0.6B", SMOL]),
         (described(LLAMA_3, "<|eot_id|>"), [LLAMA, SMOL]),
         (described({"<start_of_turn>": 105}, "<start_of_turn>"), ["google/gemma-3-270m-it", SMOL]),
+        (described({"<|turn>": 105}, "<|turn>"), ["google/gemma-3-270m-it", SMOL]),
+        (described({"<think>": 248068, "<|im_end|>": 248046}, "<|im_end|>", (248046,)), ["Qwen/Qwen3-0.6B", SMOL]),
+        (described({"<|channel|>": 200005}, "<|channel|>"), [SMOL]),
+        (described({"<think>": 151350}, "<arg_key>"), [SMOL]),  # GLM's ids are near Qwen's.
         (described({"<start_of_turn>": 106}, "<start_of_turn>"), [SMOL]),  # Gemma 2 has other ids.
         (described({"<|endoftext|>": 50256}), ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M"]),
     ],
@@ -142,6 +146,13 @@ def test_the_draft_joins_an_answer_that_began_without_it(table, slow, caplog, tm
         assert result.token_ids == client.generate([6], scheme="cloud", **options).token_ids
     assert table.exports == [table.draft]
     assert any(f"{table.draft} for target at" in line and "exported once, while" in line for line in said(caplog))
+
+
+def test_a_target_with_no_small_relative_is_told_so(table, slow, caplog, monkeypatch):
+    monkeypatch.setattr(candidates, "FAMILIES", [replace(candidates.FAMILIES[0], token="<|another|>")])
+    with serving(slow) as url, Client("auto", url, threads=1) as client:
+        client.generate([5], scheme="k-sqs", **SEEDED)
+    assert any("no draft of that model's own family is known" in line for line in said(caplog))
 
 
 def test_closing_does_not_wait_for_an_export(table, slow):

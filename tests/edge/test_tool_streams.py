@@ -150,8 +150,10 @@ def test_a_call_that_is_cut_off_never_looks_whole(name):
             parser = family.form.parser([], Options(tools=TOOLS, stream_calls=True), is_chat=True)
             pieces = [*map(parser.push, tokens[:cut]), *(parser.push(each, True) for each in ending), parser.flush()]
             answer = joined(pieces)
-            assert not answer.calls and not (fragments(pieces) and answer.text)
-            if fragments(pieces) and ending:
+            assert not (fragments(pieces) and answer.text)
+            if answer.calls:  # Only closing tags were left out.
+                assert ending and answer.calls == CALLS[:1]
+            elif fragments(pieces) and ending:
                 errors += 1
                 with pytest.raises(SchemaError, match="'weather' turned out malformed"):
                     parser.check()
