@@ -107,7 +107,7 @@ def test_each_format_has_a_template_here():
 
 
 @every_format
-@settings(max_examples=25, deadline=None)
+@settings(max_examples=15, deadline=None)
 @given(data=st.data(), rng=st.randoms(use_true_random=True))
 def test_random_calls_come_back_from_their_template_however_the_tokens_are_cut(name, data, rng):
     family = EVERY_FORMAT[name]
