@@ -103,7 +103,7 @@ async def read_metric(url: str, name: str) -> float:
     headers = {"Authorization": f"Bearer {key.strip()}"} if (key := os.environ.get("SQS_API_KEY")) else {}
     try:
         async with aiohttp.request("GET", f"{url}/metrics", headers=headers, raise_for_status=True) as response:
-            families = {family.name: family for family in text_string_to_metric_families(await response.text())}
-        return float(families[name].samples[0].value)
-    except (aiohttp.ClientError, KeyError):
+            families = text_string_to_metric_families(await response.text())
+    except aiohttp.ClientError:
         return 0
+    return next((each.value for family in families for each in family.samples if name in (each.name, family.name)), 0)

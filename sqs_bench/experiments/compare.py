@@ -25,6 +25,7 @@ SERVER_DRAFT = "auto, server draft"
 BOTH_DRAFTS = "auto, both drafts"
 CHAIN = "greedy chain of "
 
+_COUNTERS = "sqs_host_seconds", "sqs_draft_step_seconds_count"
 _SETTLE_S = 0.1  # For the draft to end the step that it was in when its answer ended.
 
 
@@ -65,8 +66,8 @@ class Comparison:
             links = [line.link for line in self.lines]
             schemas = any_schema(self.prompts.values())
             async with assemble(self.pair, links, schemas=schemas) as rig, AsyncExitStack() as stack:
-                journal["facts"] = rig.facts
                 runner = _ComparisonRun(self, rig, stack, cores)
+                journal["facts"] = rig.facts
                 await journal.complete([(name, partial(runner.run, *step)) for name, step in plan.items()])
         return [journal[name] for name in plan]
 
@@ -122,10 +123,11 @@ class _ComparisonRun:
     async def _run(self, name: str, seed: int) -> Run:
         options = {**self._plan.options, "scheme": _scheme_of(name), "seed": seed}
         url = self._dilated.get(name)
-        host_s = await read_metric(url, "sqs_host_seconds") if url else 0
+        before = [await read_metric(url, metric) for metric in _COUNTERS] if url else []
         run = await self._edges[name].run(self._plan.prompts[seed], **options)
         if url:
-            run = self._dilation.undo(run, await read_metric(url, "sqs_host_seconds") - host_s)
+            host_s, steps = [await read_metric(url, each) - old for each, old in zip(_COUNTERS, before, strict=True)]
+            run = self._dilation.undo(run, host_s) | {"host_s": host_s, "server_steps": steps}
         if _uses_draft(name):
             await asyncio.sleep(_SETTLE_S)
         return run | {"scheme": name, "seed": seed}

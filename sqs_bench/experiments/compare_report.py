@@ -29,6 +29,7 @@ def report(plan: Comparison, records: Sequence[Record], facts: Mapping[str, str]
     sections = [
         Section(f"Speed-up, {label}", _method(plan), _headline(rows), {"speed-up": plot}),
         Section("Speed", table=[_speed_row(row) for row in rows]),
+        Section("What the dilated runs spent", table=[_dilated_row(row) for row in rows if row["dilated"]]),
         Section("Speed-up by kind of prompt", table=_by_kind(plan, runs)),
         Section(
             "Tokens earned by each source",
@@ -67,7 +68,7 @@ def summarise(runs: Runs, line: Line, scheme: str) -> dict[str, Any]:
         "ratio": _ratio(runs, scheme, BASELINE),
         "edge_share": _ratio(runs, scheme, NO_DRAFT) if has_share else None,
         # Without the verifier's own Python put back at full size.
-        "dilated_tokens_per_s": per(own, "decoded", "dilated_s") if "dilated_s" in own[0] else None,
+        "dilated": _dilated(own) if "dilated_s" in own[0] else None,
         "server_draft_share": per(own, "server_draft_s", "decode_s"),
         "first_token_s": median(run["first_token_s"] for run in own),
         "first_token_delay_s": median(
@@ -86,6 +87,15 @@ def summarise(runs: Runs, line: Line, scheme: str) -> dict[str, Any]:
         "wire_down_bits": 8 * per(own, "wire_down_bytes", "tokens") if emulated else None,
         # Under auto, `drafted` may count the cloud's own hints, which cost no bits.
         "payload_bits_per_draft": None if scheme.startswith(("auto", CHAIN)) else per(own, "uplink_bits", "drafted"),
+    }
+
+
+def _dilated(runs: Runs) -> dict[str, float]:
+    return {
+        "tokens/s with the host shrunk too": per(runs, "decoded", "dilated_s"),
+        "steps a pass": per(runs, "server_steps", "passes"),
+        "a step, ms": 1000 * per(runs, "server_draft_s", "server_steps"),
+        "the host, ms a pass": 1000 * per(runs, "host_s", "passes"),
     }
 
 
@@ -159,6 +169,10 @@ def _speed_row(row: Mapping[str, Any]) -> dict[str, str]:
         "accepted": f"{row['acceptance']:.0%}" if row["acceptance"] else "",
         "resampled": f"{row['resampling_rate']:.0%}" if row["resampling_rate"] else "",
     }
+
+
+def _dilated_row(row: Mapping[str, Any]) -> dict[str, str]:
+    return {**_place(row), "scheme": row["scheme"], **{name: f"{value:.2f}" for name, value in row["dilated"].items()}}
 
 
 def _by_kind(plan: Comparison, runs: Runs) -> list[dict[str, str]]:

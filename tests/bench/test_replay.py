@@ -201,6 +201,20 @@ def test_compare_replays_each_line_with_and_without_the_draft_and_remembers_noth
     assert data["summary"][4]["ratio"]["value"] == pytest.approx(alone / cloud)
 
 
+def test_a_dilated_run_is_scaled_back_but_for_the_hosts_own_time(pair, path, tmp_path):
+    flags = "--trace", path, "--no-draft", "--server-draft", pair.draft, "--chains=2", "--count=2", "-o", tmp_path
+    table = succeeded(run("sqs-bench", "compare", *flags, "--max-tokens=16", "--lines=4/lan", "--step-ms=0.1"))
+    data = json.loads((tmp_path / "results.json").read_text())
+    factor = float(data["facts"]["figures"].split()[2].rstrip(","))
+    assert "Speed-up, dilated" in table and factor > 1
+    dilated = [each for each in data["runs"] if "dilated_s" in each]
+    assert {each["scheme"] for each in dilated} == {"auto, server draft", "greedy chain of 2"}
+    for each in dilated:
+        assert each["decode_s"] - each["dilated_s"] == pytest.approx(each["host_s"] * (1 - 1 / factor), rel=0.02)
+        assert each["host_s"] > 0 and each["total_s"] >= 0.004 * each["passes"]
+        assert each["scheme"].startswith("auto") or 0 < each["server_steps"] <= 2 * each["passes"]
+
+
 def test_a_prompts_prediction_reaches_auto(trace, tmp_path):
     text = " the quick brown fox jumps over a lazy dog, and then it naps."
     tokens = Tokenizer.from_str(trace.tokenizer_json).encode(text, add_special_tokens=False).ids
@@ -235,7 +249,7 @@ def test_an_answer_to_a_schema_is_replayed_under_that_schema_and_no_other(pair, 
         asyncio.run(record(target, [replace(prompts[0], json_schema={}), prompts[1]], LENGTH, 0.5, path, fresh=False))
 
 
-def test_load_replays_with_a_key_for_each_client(noise, tmp_path):
+def test_load_replays_with_a_scope_for_each_client(noise, tmp_path):
     replace(noise, max_tokens=200).write(path := tmp_path / "t.trace")
     flags = "--pass-ms=2", "--no-draft", "--clients=3", "--requests=2", "--max-tokens=20", "--quick", "-o", tmp_path
     assert "12 requests succeeded, and 0 failed" in succeeded(run("sqs-bench", "load", "--trace", path, *flags))

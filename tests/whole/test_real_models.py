@@ -84,6 +84,7 @@ def test_a_cached_model_needs_no_network(tmp_path):
 
 
 def test_the_small_demo():
-    table = succeeded(run("sqs-demo", "--small", "--link=lan", "--max-tokens=16")).splitlines()[-3:]
-    cells = {row.split()[1]: row.split("|") for row in table}
-    assert list(cells) == ["cloud", "c-sqs", "auto"] and int(cells["c-sqs"][5]) < int(cells["c-sqs"][4])
+    table = succeeded(run("sqs-demo", "--small", "--link=lan", "--max-tokens=16")).splitlines()[-4:]
+    cells = {row.split("|")[1].strip(): row.split("|") for row in table}
+    assert list(cells) == ["cloud", "c-sqs", "auto, no edge draft", "auto"]
+    assert int(cells["c-sqs"][5]) < int(cells["c-sqs"][4])
