@@ -224,7 +224,10 @@ class AnswerFormat:
         bounds.update(self._vocabulary.end_tokens)
         start = next((at + 1 for at in reversed(range(len(prompt_tokens))) if prompt_tokens[at] in bounds), 0)
         turn = self._tokenizer.decode(list(prompt_tokens[start:]), skip_special_tokens=False)
-        opened = region.open.pattern.search(turn, timeout=REGEX_TIMEOUT_S)
+        openings = list(region.open.pattern.finditer(turn, timeout=REGEX_TIMEOUT_S))
+        if openings and not turn[openings[-1].end() :].strip():  # DeepSeek V3.2 has its tools' results in this turn.
+            return "open"
+        opened = next(iter(openings), None)
         if opened is None and not region.close.is_given:
             return ""
         # With thinking turned off, some templates write only the closing marker.

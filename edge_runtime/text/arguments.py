@@ -81,6 +81,13 @@ class JsonReader:
         self._rest = rest = self._rest.lstrip()
         if any(len(rest) < len(opening) and opening.startswith(rest) for opening in self._delimiters):
             return ""
+        if rest.startswith(",") and not self._tool:  # Python allows one before a bracket, where JSON has none.
+            if not (following := rest[1:].lstrip()):
+                self._rest = ","
+                return ""
+            if following[0] in "]}":
+                self._rest = following
+                return self._token()
         if opening := next((each for each in self._delimiters if rest.startswith(each)), ""):
             self._closing = self._delimiters[self._take(len(opening))]
             self._key = [] if self._in_key else self._key
@@ -246,7 +253,8 @@ class _TaggedValue:
     def finish(self) -> tuple[Any, str]:
         """The value, and the rest of its JSON."""
         value = typed(self.key, self.text, self._tool, self._is_string)
-        return value, serialised(value)[len("".join(self._fragments)) :]
+        whole, sent = serialised(value), "".join(self._fragments)
+        return value, whole[len(sent) :] if whole.startswith(sent) else ""
 
     def _begin(self, text: str) -> str:
         if self._start is None:

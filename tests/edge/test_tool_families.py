@@ -181,6 +181,16 @@ def test_the_schema_decides_the_type_of_a_bare_value(name, schema, text, value):
     assert json.dumps(read(name, answer, tools=tools)[2]) == json.dumps([("note", {"a": value})])
 
 
+def test_a_python_list_with_a_last_comma_streams_as_json():
+    answer = said("glm", [("note", {"a": 777})]).replace("777", "[{'b': [1,],},\n]")
+    assert read("glm", answer, tools=[tool(record(a={"type": "array"}))])[2] == [("note", {"a": [{"b": [1]}]})]
+
+
+def test_markers_in_a_result_do_not_hide_that_the_prompt_opens_reasoning():
+    prompt = "<result><think>a</think></result>\n\n<think>"
+    assert read("deepseek 3.2", "Hm.</think>Yes", prompt=prompt, split_reasoning=True) == ("Hm.", "Yes", [])
+
+
 def test_deepseeks_word_for_a_type_counts_where_the_schema_allows_both():
     tools = [tool({"properties": {"n": DIGIT}})]
     calls = [("note", {"a": "1", "b": 1, "c": "null", "d": None, "n": 1})]
