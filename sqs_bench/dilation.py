@@ -10,7 +10,7 @@ from sqs_bench.pass_time import PassTime
 from sqs_core.drafting.model import Decoders
 from sqs_core.model.bundle import Bundle
 
-_ROWS = 4  # Of the step whose time on a GPU is stated. Wider ones cost what they really do here.
+STATED_ROWS = 4  # Of a step whose time is stated. Wider ones cost more.
 _CONTEXT = 128
 _STEPS = 60
 
@@ -22,17 +22,18 @@ class Dilation:
     @classmethod
     def for_step(cls, draft: Bundle, threads: int, step_ms: float) -> "Dilation":
         model = Decoders(draft, "cpu", threads, draft.manifest.context).new_model(draft.manifest.vocabulary.size, True)
-        context = min(_CONTEXT, draft.manifest.context - _ROWS)
+        context = min(_CONTEXT, draft.manifest.context - STATED_ROWS)
         model.run([0] * context, 0, False, None)
 
         def step() -> None:
             model.keep(context, ())
-            model.run([0] * _ROWS, _ROWS, False, None)
+            model.run([0] * STATED_ROWS, STATED_ROWS, False, None)
 
         return cls(1000 * median(timeit.repeat(step, number=1, repeat=_STEPS)) / step_ms)
 
     def of_pass(self, pass_time: PassTime) -> PassTime:
-        return replace(pass_time, pass_ms=pass_time.pass_ms * self.factor, row_ms=pass_time.row_ms * self.factor)
+        costs = {name: getattr(pass_time, name) * self.factor for name in ("pass_ms", "row_ms", "cache_us")}
+        return replace(pass_time, **costs)
 
     def of_link(self, link: Profile) -> Profile:
         delays = {"rtt_ms": link.rtt_ms * self.factor, "jitter_ms": link.jitter_ms * self.factor}

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from dataclasses import asdict
 from pathlib import Path
 
 import aiohttp
@@ -35,7 +36,8 @@ def running_verifier(target: str, flags: Sequence[str], cores: Collection[int]) 
 def running_replay(
     trace: Path, pass_time: PassTime, flags: Sequence[str], cores: Collection[int]
 ) -> AbstractAsyncContextManager[str]:
-    flags = [f"--pass-ms={pass_time.pass_ms}", f"--row-ms={pass_time.row_ms}", f"--threads={len(cores)}", *flags]
+    pace = [f"--{name.replace('_', '-')}={value}" for name, value in asdict(pass_time).items()]
+    flags = [*pace, f"--threads={len(cores)}", *flags]
     return _running(["sqs_bench", "replay", str(trace.resolve()), "--port=0", "--log-json", *flags], cores)
 
 

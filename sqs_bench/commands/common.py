@@ -69,6 +69,16 @@ pass_time_flags = together(
     click.option("--row-ms", type=float, metavar="B", help=f"Each row of it. [default: 1/{ROWS_IN_A_PASS} of a pass]"),
 )
 
+cache_flags = together(
+    click.option("--cache-us", type=float, metavar="C", help="Each cached token of a pass's requests. [default: 0]"),
+    click.option(
+        "--history",
+        type=click.IntRange(0, 2**24),
+        metavar="N",
+        help="Long texts: charge each request for N more cached tokens than it has.",
+    ),
+)
+
 pair_flags = together(
     click.option("--draft", metavar="MODEL", help=f"A bundle or a model. [default: {REFERENCE_PAIR[0]}]"),
     click.option("--target", metavar="MODEL", help=f"Served here, in int8 on a CPU. [default: {REFERENCE_PAIR[1]}]"),
@@ -82,6 +92,13 @@ cloud_flags = together(
     click.option("--verifier-flags", metavar="TEXT", callback=words, help='For sqs-cloud, such as "--backend torch".'),
 )
 
+
+chains_flag = click.option(
+    "--chains",
+    type=Several(click.IntRange(1, 12)),
+    metavar="N,...",
+    help="Also run the server's draft the usual way, as greedy chains of these lengths.",
+)
 
 schemes_flag = click.option(
     "--schemes", type=Several(str), help="Beside cloud. [default: auto,c-sqs; with --trace or --no-draft, auto]"
@@ -105,7 +122,7 @@ def chosen_pair(flags: Mapping[str, Any], default: tuple[str, str] = REFERENCE_P
         live = "target", "cloud", "verifier_flags", "prompts", "llama_speculative", "vllm"
         refuse(flags, live, "cannot go with --trace, which holds the target and the prompts")
     else:
-        refuse(flags, ("pass_ms", "row_ms", "lines", "server_draft"), "needs --trace")
+        refuse(flags, ("pass_ms", "row_ms", "cache_us", "history", "lines", "server_draft"), "needs --trace")
     if flags.get("no_draft"):
         refuse(flags, ("draft",), "cannot go with --no-draft")
     return Pair(
@@ -132,12 +149,26 @@ def chosen_schemes(flags: Mapping[str, Any]) -> list[str]:
     for name in names:
         options = Options.given({"scheme": name})
         scheme = options.scheme
-        if flags["trace"] and scheme.needs_draft:
+        if flags["trace"] and scheme.needs_draft and not (flags.get("modelled") and scheme.uses_cloud):
             raise InputError(f"a trace cannot serve {name}: only cloud, coupled and auto can be replayed")
         if flags["no_draft"] and scheme.uses_draft and not scheme.cloud_hints:
             raise InputError(f"the scheme {name} needs a draft: drop --no-draft")
         options.chosen_sparsifier()
     return [name for name in names if name != "cloud"]
+
+
+def compared_schemes(flags: Mapping[str, Any], pair: "Pair") -> list[str]:
+    """cloud, and then the chosen schemes with each draft that there is."""
+    from sqs_bench.experiments.compare import BASELINE, BOTH_DRAFTS, CHAIN, NO_DRAFT, SERVER_DRAFT
+
+    if not (others := chosen_schemes(flags)):
+        raise InputError(f"--schemes needs one to set beside {BASELINE}")
+    schemes = [BASELINE, *[NO_DRAFT] * ("auto" in others), *(others if pair.draft else [])]
+    if pair.server_draft:
+        schemes += [SERVER_DRAFT, *[BOTH_DRAFTS] * bool(pair.draft), *(f"{CHAIN}{n}" for n in flags["chains"] or ())]
+    else:
+        refuse(flags, ("chains", "step_ms"), "needs --server-draft")
+    return schemes
 
 
 def prompts_and_options(
@@ -184,12 +215,17 @@ def without_schemas(prompts: Mapping[int, "BenchPrompt"], reason: str) -> dict[i
     return plain
 
 
-def chosen_pass_time(pass_ms: float | None, row_ms: float | None) -> PassTime:
+def chosen_pass_time(
+    pass_ms: float | None, row_ms: float | None, cache_us: float | None = None, history: int | None = None
+) -> PassTime:
     pass_ms = USUAL_PASS_MS if pass_ms is None else pass_ms
     row_ms = pass_ms / ROWS_IN_A_PASS if row_ms is None else row_ms
     check_range("the ms of a pass", pass_ms, 0, 10_000)
     check_range("--row-ms", row_ms, 0, 1000)
-    return PassTime(pass_ms, row_ms)
+    check_range("--cache-us", cache_us or 0, 0, 1000)
+    if history and not cache_us:
+        raise InputError("--history needs --cache-us, which says what a cached token costs")
+    return PassTime(pass_ms, row_ms, cache_us or 0, history or 0)
 
 
 def need_plots() -> None:

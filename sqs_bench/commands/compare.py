@@ -10,7 +10,6 @@ from edge_runtime import defaults
 from sqs_bench.commands import common
 from sqs_bench.commands.common import COUNT, LINKS, Several
 from sqs_bench.links import DIRECT
-from sqs_core.errors import InputError
 
 if TYPE_CHECKING:
     from sqs_bench.experiments.compare import Line
@@ -43,12 +42,7 @@ def _pass_and_link(text: str) -> tuple[float, str]:
     help=f"Replayed passes, each with its link, in place of --pass-ms and --links. [default: {_LINES}]",
 )
 @common.schemes_flag
-@click.option(
-    "--chains",
-    type=Several(click.IntRange(1, 12)),
-    metavar="N,...",
-    help="Also run the server's draft the usual way, as greedy chains of these lengths.",
-)
+@common.chains_flag
 @click.option(
     "--step-ms",
     type=click.FloatRange(0.01, 1000),
@@ -81,18 +75,12 @@ def compare(**flags: Any) -> None:
       sqs-bench compare --trace mine.trace --lines 25/4g --no-draft --server-draft DRAFT --step-ms 1.5 --chains 4
     """
     common.need_plots()
-    from sqs_bench.experiments.compare import BASELINE, BOTH_DRAFTS, CHAIN, NO_DRAFT, SERVER_DRAFT, Comparison
+    from sqs_bench.experiments.compare import Comparison
     from sqs_bench.experiments.compare_report import report
 
     quick = flags["quick"]
     pair = common.chosen_pair(flags)
-    if not (others := common.chosen_schemes(flags)):
-        raise InputError(f"--schemes needs one to set beside {BASELINE}")
-    schemes = [BASELINE, *[NO_DRAFT] * ("auto" in others), *(others if pair.draft else [])]
-    if pair.server_draft:
-        schemes += [SERVER_DRAFT, *[BOTH_DRAFTS] * bool(pair.draft), *(f"{CHAIN}{n}" for n in flags["chains"] or ())]
-    else:
-        common.refuse(flags, ("chains", "step_ms"), "needs --server-draft")
+    schemes = common.compared_schemes(flags, pair)
     usual_count = 4 if quick else None if pair.trace else 12
     chosen, options = common.prompts_and_options(flags, usual_count, 32 if quick else 64)
     if flags["llama_speculative"] or flags["vllm"] or ("local" in schemes and not pair.trace):

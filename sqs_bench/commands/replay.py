@@ -15,6 +15,7 @@ from sqs_core.errors import InputError
     "--port", type=click.IntRange(0, 65535), default=8765, show_default=True, metavar="N", help="0 takes a free one."
 )
 @common.pass_time_flags
+@common.cache_flags
 @click.option("--draft", metavar="MODEL", help="As for sqs-cloud. It runs for real, and its time comes on top.")
 @click.option(
     "--chain", type=click.IntRange(1, 12), metavar="N", help="Run that draft as others do: a greedy chain of N."
@@ -27,13 +28,15 @@ def replay(
     port: int,
     pass_ms: float | None,
     row_ms: float | None,
+    cache_us: float | None,
+    history: int | None,
     draft: str | None,
     chain: int | None,
     threads: int | None,
     keys: tuple[str, ...],
     log_json: bool,
 ) -> None:
-    """Serve TRACE on loopback, as a verifier whose pass of n rows lasts A + B·n ms.
+    """Serve TRACE on loopback, as a verifier whose pass of n rows lasts A + B·n ms, and C µs a cached token.
 
     It serves the schemes cloud, coupled and auto, for a recorded prompt with its seed and temperature.
 
@@ -57,7 +60,7 @@ def replay(
 
     if chain and draft in (None, "none"):
         raise InputError("--chain needs --draft")
-    pass_time = common.chosen_pass_time(pass_ms, row_ms)
+    pass_time = common.chosen_pass_time(pass_ms, row_ms, cache_us, history)
     backend = partial(ReplayBackend, read_trace(trace), pass_time)
     verifier = Verifier(Limits(), Keys(listed_keys(keys)), make_engine=partial(ChainEngine, chain) if chain else Engine)
     start_logging("cloud_verifier", log_json)

@@ -115,20 +115,20 @@ class _ComparisonRun:
                 pass_time = self._dilation.of_pass(pass_time) if pass_time else None
                 profile = self._dilation.of_link(PRESETS[line.link]) if line.link in PRESETS else None
             url = await self._stack.enter_async_context(self._rig.verifier(pass_time, flags=flags))
-            edge = self._rig.edge(url, line.link, _scheme_of(name), drafts=_uses_draft(name), profile=profile)
+            edge = self._rig.edge(url, line.link, scheme_of(name), drafts=uses_draft(name), profile=profile)
             self._edges[name] = await self._stack.enter_async_context(edge)
             if dilated:
                 self._dilated[name] = url
 
     async def _run(self, name: str, seed: int) -> Run:
-        options = {**self._plan.options, "scheme": _scheme_of(name), "seed": seed}
+        options = {**self._plan.options, "scheme": scheme_of(name), "seed": seed}
         url = self._dilated.get(name)
         before = [await read_metric(url, metric) for metric in _COUNTERS] if url else []
         run = await self._edges[name].run(self._plan.prompts[seed], **options)
         if url:
             host_s, steps = [await read_metric(url, each) - old for each, old in zip(_COUNTERS, before, strict=True)]
             run = self._dilation.undo(run, host_s) | {"host_s": host_s, "server_steps": steps}
-        if _uses_draft(name):
+        if uses_draft(name):
             await asyncio.sleep(_SETTLE_S)
         return run | {"scheme": name, "seed": seed}
 
@@ -149,11 +149,11 @@ class _ComparisonRun:
         return records
 
 
-def _scheme_of(name: str) -> str:
+def scheme_of(name: str) -> str:
     return "auto" if name.startswith((NO_DRAFT, SERVER_DRAFT, BOTH_DRAFTS, CHAIN)) else name
 
 
-def _uses_draft(name: str) -> bool:
+def uses_draft(name: str) -> bool:
     """On the edge."""
     return not name.startswith((BASELINE, NO_DRAFT, SERVER_DRAFT, CHAIN))
 

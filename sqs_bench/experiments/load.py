@@ -33,6 +33,7 @@ class Load:
     repeats: int
     options: Mapping[str, Any]
     pass_time: PassTime | None = None  # Of a replay.
+    link: str = DIRECT  # All the edges share it.
 
     async def run(self, journal: Journal) -> BenchmarkReport:
         steps = [
@@ -42,14 +43,15 @@ class Load:
         ]
         plan = {_name(*step): step for step in steps}
         if any(name not in journal for name in plan):
-            async with assemble(self.pair, [DIRECT]) as rig:
+            async with assemble(self.pair, [self.link]) as rig:
                 journal["facts"] = rig.facts
                 await journal.complete([(name, partial(self._measure, rig, *step)) for name, step in plan.items()])
         return self._report([journal[name] for name in plan], journal["facts"])
 
     async def _measure(self, rig: Rig, turn: int, clients: int, seeded: bool, scheme: str) -> Record:
         """One client stands for all, so that one copy of the draft does, and cache scopes keep them apart."""
-        async with rig.verifier(self.pass_time) as url, rig.edge(url, DIRECT, scheme, drafts=scheme != "cloud") as edge:
+        drafts = scheme != "cloud"
+        async with rig.verifier(self.pass_time) as url, rig.edge(url, self.link, scheme, drafts=drafts) as edge:
             return await self._burst(edge, url, turn, clients, seeded, scheme)
 
     async def _burst(self, client: LinkedEdge, url: str, turn: int, clients: int, seeded: bool, scheme: str) -> Record:

@@ -15,7 +15,7 @@ from sqs_bench.prompts import BenchPrompt
 from sqs_bench.replay.backend import ReplayBackend
 from sqs_bench.replay.trace import TOP, RecordedAnswer, Trace
 from sqs_bench.simulation.draft import SimulatedDraft
-from sqs_bench.simulation.run import Simulation
+from sqs_bench.simulation.run import simulate_request
 from sqs_core.model.shortlist import Shortlist
 
 _PROMPTS = 50  # A simulation costs far more than an expectation.
@@ -54,7 +54,7 @@ async def simulate(recording: Recording, view: DraftView, timing: Timing) -> Rec
         backend = ReplayBackend(Trace(recording.info, "", recording.temperature, length, answer), PassTime(0, 0))
         options = Options.given(request(seed, recording.temperature, length))
         opening = options.opening(backend.info, prompt)
-        times = Simulation(opening, options, _RecordedDraft(recording, view, index), backend, timing).run().times
+        times = simulate_request(opening, options, _RecordedDraft(recording, view, index), backend, timing).times
         runs.append({"ms": 1000 * (times[-1] - times[0]), "decoded": sum(time > times[0] for time in times)})
         await asyncio.sleep(0)  # Ctrl-C is taken here.
     return {"runs": runs}

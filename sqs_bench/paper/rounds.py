@@ -13,7 +13,7 @@ from sqs_bench.summary import Runs
 
 _HEADER_BYTES = FRAME_OVERHEAD + 3.5  # With a `Draft`'s own fields, and its mean padding.
 _WIDTH = 4  # Rows in a step that runs ahead of a verdict.
-_SHARE_AHEAD = 0.5  # Of those steps, the share that deepens the branch which comes true. Fitted to `Simulation`.
+_SHARE_AHEAD = 0.5  # Of those steps, the share that deepens the branch which comes true. Fitted to simulations.
 
 
 @dataclass(frozen=True)

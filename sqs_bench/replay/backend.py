@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from edge_runtime.options import Options
 from edge_runtime.text.answer import AnswerFormat
 from sqs_bench.pass_time import PassTime
 from sqs_bench.replay.trace import RecordedAnswer, Trace
-from sqs_core.method.noise import mix, position_keys
+from sqs_core.method.noise import Purpose, mix, position_keys, round_key, text_hash
 from sqs_core.method.sampling import Floats, Ids, Sampling
 from sqs_core.wire import messages as m
 from sqs_core.wire.errors import Code, ProtocolError
@@ -47,7 +48,7 @@ class _RecordedDraws:
         return position.token if position else mix(self._rows.keys[row]) % self._vocabulary
 
     def probability(self, row: int) -> float:
-        raise _refusal("rounds need the target's whole distribution")
+        return float(row in self._positions and self.token(row) == self._rows.proposals[row].token)
 
     def logprob(self, row: int, token: int) -> float:
         raise _refusal("it has no log-probabilities")
@@ -65,7 +66,8 @@ class ReplayBackend(Backend):
     max_requests = 512  # Every connection fits in a pass, so requests never queue.
     max_rows = chunk + 2048
 
-    def __init__(self, trace: Trace, pass_time: PassTime) -> None:
+    def __init__(self, trace: Trace, pass_time: PassTime, takes_rounds: bool = False) -> None:
+        """Rounds are accepted just where they match the record, so only a drafter that allows for it may send them."""
         self.tokenizer_json = trace.tokenizer_json
         self.info = replace(
             trace.info,
@@ -74,8 +76,8 @@ class ReplayBackend(Backend):
             protocol_versions=(m.VERSION,),  # A trace may name another.
             sampling={},  # The recording used none of the checkpoint's settings.
         )
-        self._pass_s = pass_time.pass_ms / 1000
-        self._row_s = pass_time.row_ms / 1000
+        self._pass_time = pass_time
+        self._takes_rounds = takes_rounds
         self._sampling = Sampling(trace.temperature)
         self._answers = {answer.seed: answer for answer in (*trace.answers, trace.warm_up)}
         self._grammars = _grammars(trace)
@@ -83,11 +85,13 @@ class ReplayBackend(Backend):
         self._positions: dict[int, _Position] = {}
         for answer in self._answers.values():
             keys = position_keys(answer.seed, len(answer.prompt_tokens), len(answer.tokens))
+            if takes_rounds:
+                keys = _round_keys(answer)
             tops = map(np.array, answer.top_tokens), map(np.array, answer.top_log_probabilities)
             self._positions.update(zip(keys, map(_Position, answer.tokens, *tops), strict=True))
 
     def check(self, opening: m.Open) -> None:
-        if opening.mode == m.Mode.ROUNDS:
+        if opening.mode == m.Mode.ROUNDS and not self._takes_rounds:
             raise _refusal("it serves only the schemes cloud, coupled and auto")
         answer = self._find(opening)
         if opening.sampling != self._sampling:
@@ -129,7 +133,8 @@ class ReplayBackend(Backend):
         return self.start(batch)()
 
     def start(self, batch: Sequence[Rows]) -> Callable[[], Sequence[_RecordedDraws]]:
-        ends_at = time.perf_counter() + self._pass_s + self._row_s * sum(len(rows.tokens) for rows in batch)
+        count = sum([len(rows.tokens) for rows in batch])
+        ends_at = time.perf_counter() + self._pass_time.seconds(count, len(batch), sum([rows.start for rows in batch]))
 
         def finish() -> list[_RecordedDraws]:
             draws = [self._follow(rows) for rows in batch]
@@ -155,6 +160,12 @@ class ReplayBackend(Backend):
                         break
                     positions[last := row] = position
         return _RecordedDraws(positions, rows, self.info.vocabulary.size)
+
+
+def _round_keys(answer: RecordedAnswer) -> list[int]:
+    first = text_hash(answer.prompt_tokens)
+    hashes = accumulate(answer.tokens[:-1], lambda before, token: text_hash([token], before), initial=first)
+    return [round_key(answer.seed, Purpose.RESAMPLE, prefix_hash) for prefix_hash in hashes]
 
 
 def _grammars(trace: Trace) -> dict[int, str]:

@@ -16,21 +16,27 @@ class SimulatedDraft(ABC):
 
     context = 2**16
     masks = True
-    rows = 0  # Run so far.
+    rows = 0  # Run so far, by all the models that it has made.
 
     def new_model(self, vocabulary: int, for_hints: bool) -> "SimulatedDraft":
-        """It serves one tree at a time."""
+        model = copy(self)
+        model.start(self, for_hints)
+        return model
+
+    def start(self, maker: "SimulatedDraft", for_hints: bool) -> None:
+        self.for_hints = for_hints
+        self._maker = maker
         self._cache: list[int] = []
-        return self
 
     def run(self, tokens: Sequence[int], scored: int, repeatable: bool, visible: Visible) -> Floats | Shortlist:
         self._cache += tokens
-        self.rows += len(tokens)
+        self._maker.rows += len(tokens)
         assert len(self._cache) <= self.context
         if visible is None:
             texts = [self._cache[: len(self._cache) - back] for back in reversed(range(scored))]
         else:
-            texts = [np.array(self._cache)[row].tolist() for row in visible[len(tokens) - scored :]]
+            cache = np.array(self._cache)
+            texts = [cache[row].tolist() for row in visible[len(tokens) - scored :]]
         return self.score(texts)
 
     @abstractmethod

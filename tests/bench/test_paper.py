@@ -17,7 +17,7 @@ from sqs_bench.paper.claims import verdict
 from sqs_bench.paper.recording import request
 from sqs_bench.paper.rounds import ExpectedRounds
 from sqs_bench.paper.scoring import score_position, target_logits
-from sqs_bench.simulation.run import Simulation
+from sqs_bench.simulation.run import simulate_request
 from sqs_bench.summary import Estimate
 from sqs_core.errors import InputError
 from sqs_core.method.sampling import distribution
@@ -78,7 +78,7 @@ def test_the_estimate_agrees_with_the_real_edge_and_engine_on_a_virtual_clock(le
     scores = []
     for seed in range(8):
         options = Options.given({"scheme": "qs", **request(seed, 1.0, 32), "draft_length": length})
-        outcome = Simulation(options.opening(backend.info, [seed]), options, TableDraft(draft), backend, timing).run()
+        outcome = simulate_request(options.opening(backend.info, [seed]), options, TableDraft(draft), backend, timing)
         simulated += outcome.times[-1] - outcome.times[0], outcome.stats.passes - 1
         for place, token in enumerate(outcome.tokens):
             q, p = (

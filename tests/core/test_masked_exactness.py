@@ -13,7 +13,7 @@ from cloud_verifier.engine.selection import HintSelector
 from edge_runtime.options import Options
 from parts.tables import FAST_DRAFT, TableBackend, TableDraft, opening
 from parts.trees import BatchedTableBackend
-from sqs_bench.simulation.run import Simulation
+from sqs_bench.simulation.run import simulate_request
 from sqs_core.errors import InputError
 from sqs_core.method.sampling import Sampling, distribution
 from sqs_core.vocabulary import Vocabulary
@@ -57,7 +57,7 @@ def p_value(scheme, backend=TableBackend, runs=320, **sampling):
     accepted = 0
     for seed in range(runs):
         opened = opening(len(LETTERS), LENGTH, seed=seed, options=options, grammar=f"start: /{PATTERN}/")
-        outcome = Simulation(opened, options, TableDraft(lambda text: np.log(Q[text[-1]])), target, FAST_DRAFT).run()
+        outcome = simulate_request(opened, options, TableDraft(lambda text: np.log(Q[text[-1]])), target, FAST_DRAFT)
         seen["".join(LETTERS[token] for token in outcome.tokens)] += 1
         accepted += outcome.stats.accepted
     assert accepted > runs / 4

@@ -11,7 +11,8 @@ from cloud_verifier.backends.samplers.reference import LogitDraws
 from edge_runtime.drafting.timing import Timing
 from edge_runtime.options import Options
 from sqs_bench.simulation.draft import SimulatedDraft
-from sqs_bench.simulation.run import Simulation
+from sqs_bench.simulation.edge import SimulatedEdge
+from sqs_bench.simulation.run import simulate_request
 from sqs_core.drafting.foreign import ForeignText
 from sqs_core.model.shortlist import shortlist
 from sqs_core.vocabulary import Vocabulary
@@ -25,15 +26,10 @@ class TableDraft(SimulatedDraft):
     def __init__(self, table, context=2**16, masks=True):
         self.context, self.masks = context, masks
         self._table = table
-        self._for_hints = False
-
-    def new_model(self, vocabulary, for_hints):
-        self._for_hints = for_hints
-        return super().new_model(vocabulary, for_hints)
 
     def score(self, texts):
         logits = np.array([self._table(text) for text in texts], np.float32)
-        return shortlist(logits) if self._for_hints and texts else logits
+        return shortlist(logits) if self.for_hints and texts else logits
 
 
 class TableBackend(Backend):
@@ -93,36 +89,37 @@ def opening(size, count=8, prompt=(0,), seed=0, options=None, **changes):
     return replace(made, **{"request_id": 1, "seed": seed, "repeatable": False, **changes})
 
 
-class WatchedSimulation(Simulation):
-    """Its outcome also has `tokens_per_s`, the draft's `steps`, and the `longest_queue` on the uplink in seconds.
+class WatchedEdge(SimulatedEdge):
+    """Its outcome also has the draft's `steps`, and the `longest_queue` that followed the Open, in seconds.
 
     `tamper` takes each of the edge's messages, and lists what arrives in its place, each with a delay.
     """
 
-    def __init__(self, tamper, *arguments, **settings):
-        super().__init__(*arguments, **settings)
+    def __init__(self, tamper, *arguments):
+        super().__init__(*arguments)
         self._tamper = tamper or (lambda message: [(0, message)])
-        self._outcome.steps = self._outcome.longest_queue = 0
+        self._steps = self._longest_queue = 0
 
-    def run(self):
-        outcome = super().run()
-        first, last = outcome.times[0], outcome.times[-1]
-        outcome.tokens_per_s = sum(time > first for time in outcome.times) / (last - first or math.inf)
-        return outcome
-
-    def _run_edge(self):
+    def _run_draft(self):
         before = self._draft and self._draft.rows
-        super()._run_edge()
-        self._outcome.steps += before != (self._draft and self._draft.rows)
+        super()._run_draft()
+        self._steps += before != (self._draft and self._draft.rows)
 
-    def _uplink(self, frame):
-        self._outcome.longest_queue = max(self._outcome.longest_queue, self._uplink_free - self._now)
-        super()._uplink(frame)
+    def _uplink(self, asked, frame):
+        self._longest_queue = max(self._longest_queue, self._uplink_free - self._clock.now)
+        super()._uplink(asked, frame)
 
-    def _arrives(self, frame):
-        codec = self._request.codec
+    def _arrives(self, asked, frame):
+        if not asked.request:
+            super()._arrives(asked, frame)
+            return
+        codec = asked.request.codec
         for delay, message in self._tamper(codec.decode(frame)):
-            self._after(delay, partial(super()._arrives, codec.encode(message)))
+            self._clock.after(delay, partial(super()._arrives, asked, codec.encode(message)))
+
+    def _receive(self, asked, frame):
+        asked.outcome.steps, asked.outcome.longest_queue = self._steps, self._longest_queue
+        super()._receive(asked, frame)
 
 
 def converse(
@@ -147,7 +144,10 @@ def converse(
     made = opening(size, count, prompt, seed, options)
     if translation:
         extra["foreign"] = lambda: ForeignText.read(translation, made, None, draft.context)
-    return WatchedSimulation(tamper, made, options, draft, backend, timing, **extra).run()
+    outcome = simulate_request(made, options, draft, backend, timing, make_edge=partial(WatchedEdge, tamper), **extra)
+    first, last = outcome.times[0], outcome.times[-1]
+    outcome.tokens_per_s = sum(time > first for time in outcome.times) / (last - first or math.inf)
+    return outcome
 
 
 def scripted(size, script, prompt_length=1):
