@@ -108,7 +108,7 @@ class Decoder:
         if any(feed.visible is not None for feed in feeds):
             if len(feeds) > 1 or not (self.masked or self.trees):
                 raise ValueError("a tree needs a pass of its own, on a decoder that takes masks")
-            if self.trees and not feeds[0].cache.length and len(feeds[0].tokens) > 1:
+            if not feeds[0].cache.length and len(feeds[0].tokens) > 1:
                 return [self._run_first_tree(feeds[0])]
         try:
             for feed in feeds:
