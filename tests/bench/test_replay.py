@@ -140,12 +140,12 @@ def test_a_replayed_answer_resumes_after_a_cut(noise):
 
 def test_cloud_runs_no_faster_than_the_stated_pace(noise):
     (answer,) = noise.answers
-    with serving(ReplayBackend(noise, PassTime(4, 3)), kept_caches=0) as url, Client("", url) as client:
+    with serving(ReplayBackend(noise, PassTime(4, 3, 50, 100)), kept_caches=0) as url, Client("", url) as client:
         client.generate(noise.warm_up.prompt.text, **settings(noise.warm_up, scheme="cloud", max_tokens=1))
         started = time.perf_counter()
         result = client.generate(answer.prompt.text, **settings(answer, scheme="cloud", max_tokens=30))
         elapsed_ms = 1000 * (time.perf_counter() - started)
-    assert result.stats.passes == 30 and elapsed_ms >= 4 * 30 + 3 * (len(answer.prompt_tokens) + 29)
+    assert result.stats.passes == 30 and elapsed_ms >= (4 + 0.05 * 100) * 30 + 3 * (len(answer.prompt_tokens) + 29)
 
 
 def test_auto_gains_nothing_on_random_tokens(pair, noise):
@@ -251,7 +251,18 @@ def test_an_answer_to_a_schema_is_replayed_under_that_schema_and_no_other(pair, 
 
 def test_load_replays_with_a_scope_for_each_client(noise, tmp_path):
     replace(noise, max_tokens=200).write(path := tmp_path / "t.trace")
-    flags = "--pass-ms=2", "--no-draft", "--clients=3", "--requests=2", "--max-tokens=20", "--quick", "-o", tmp_path
+    flags = (
+        "--pass-ms=2",
+        "--cache-us=1",
+        "--link=lan",
+        "--no-draft",
+        "--clients=3",
+        "--requests=2",
+        "--max-tokens=20",
+        "--quick",
+        "-o",
+        tmp_path,
+    )
     assert "12 requests succeeded, and 0 failed" in succeeded(run("sqs-bench", "load", "--trace", path, *flags))
     cloud, auto = json.loads((tmp_path / "results.json").read_text())["bursts"]
     # All six requests have the same random answer, and none may learn it from another.

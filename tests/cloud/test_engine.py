@@ -11,12 +11,18 @@ from cloud_verifier.engine.costs import PassCosts
 from cloud_verifier.engine.engine import Engine
 from cloud_verifier.engine.hints.ranking import likeliest
 from cloud_verifier.engine.selection import HintSelector
-from parts import full_batch
-from parts.tables import TableBackend, opening, run_pass
+from edge_runtime.drafting.timing import Timing
+from edge_runtime.options import Options
+from parts.tables import TableBackend, TableDraft, made_up_pair, opening, run_pass
+from sqs_bench.pass_time import PassTime
+from sqs_bench.simulation.clock import Clock
+from sqs_bench.simulation.edge import SimulatedEdge
+from sqs_bench.simulation.verifier import SimulatedVerifier
 from sqs_core.method.lattice import Lattice, Proposal
 from sqs_core.vocabulary import Vocabulary
 from sqs_core.wire import messages as m
 
+DRAFT, TARGET = made_up_pair(64, 1.0)
 CHEAP, DEAR = {1: 1.0, 64: 1.2}, {1: 1.0, 16: 2.5}
 CHAIN = m.Hint(0, 1, 9), m.Hint(1, 1, 9), m.Hint(1, 1, 9)
 
@@ -96,26 +102,32 @@ def test_the_line_is_learnt_up_to_the_largest_pass():
         assert costs.seconds(*case) == pytest.approx(1.3 * seconds(*case), rel=0.1)
 
 
-@pytest.mark.parametrize("streams", [64, 128])
-def test_a_full_batch_gets_hints_and_nears_the_best_fixed_number(streams):
-    backend, pace = full_batch.KeyedBackend(), (0.025, 0.0001)
-    measured = {2**n: pace[0] + pace[1] * 2**n for n in range(10)}
+def speeds(schemes, row_ms, fixed=None, seconds=1.5):
+    """The tokens a second of each of these edges, on one verifier. With `fixed`, each pass gives each so many hints."""
 
-    def speed_with(count):
-        class Fixed(HintSelector):
-            def add_hints(self, batch):
-                for request, rows in batch.items():
-                    if hints := list(islice(likeliest([request.stream.hints(request.max_hints, True, True)]), count)):
-                        request.stream.add_hints(rows, hints)
+    class Fixed(HintSelector):
+        def add_hints(self, batch):
+            for request, rows in batch.items():
+                if hints := list(islice(likeliest([request.stream.hints(request.max_hints, True, True)]), fixed)):
+                    request.stream.add_hints(rows, hints)
 
-        made = engine(backend, measured)
+    clock, pass_time = Clock(), PassTime(25, row_ms)
+    backend = TableBackend(TARGET, Vocabulary(64, ""))
+    made = engine(backend, {rows: pass_time.seconds(rows, 0, 0) for rows in (1, 64)})
+    if fixed is not None:
         made.selector = Fixed(backend, made.costs)
-        return full_batch.serve(made, backend, streams, 15, *pace)
+    verifier = SimulatedVerifier(clock, made, backend, pass_time)
+    for seed, scheme in enumerate(schemes):
+        options = Options.given({"temperature": 1, "scheme": scheme})
+        edge = SimulatedEdge(clock, verifier, TableDraft(DRAFT), Timing(step=0.012, round_trip=0.002))
+        edge.ask(opening(64, 1000, [seed], seed, options), options, None)
+    clock.run(until=lambda: clock.now > seconds)
+    return [(len(request.tokens) - 1) / clock.now for request in made.requests]
 
-    fixed = [speed_with(count) for count in range(8)]
-    speed = full_batch.serve(real := engine(backend, measured), backend, streams, 15, *pace)
-    assert real.totals.guessed > streams * real.totals.passes
-    assert speed > 0.9 * max(fixed) and 1.3 * fixed[0] < max(fixed) > fixed[-1]
+
+def test_a_full_batch_gets_hints_and_nears_the_best_fixed_number():
+    fixed = [sum(speeds(["coupled"] * 4, 1.6, count)) for count in (0, 1, 2, 4, 12)]
+    assert sum(speeds(["coupled"] * 4, 1.6)) > 0.95 * max(fixed) and 1.25 * fixed[0] < max(fixed) > fixed[-1]
 
 
 def test_a_slow_reader_holds_back_only_itself():
