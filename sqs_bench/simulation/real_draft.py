@@ -74,7 +74,8 @@ class RealDraft:
             tree.expand(unscored)
             if tree.error:
                 raise tree.error
-        return [np.rec.fromarrays([node.ids, node.logits], dtype=_ENTRY).tobytes() for node in nodes]
+        columns = [np.array([node.ids for node in nodes]), np.array([node.logits for node in nodes])]
+        return [row.tobytes() for row in np.rec.fromarrays(columns, dtype=_ENTRY)]
 
     def _tree_of(self, text: Sequence[int]) -> Tree:
         index, prompt = next((index, each) for index, each in enumerate(self._prompts) if text[: len(each)] == each)

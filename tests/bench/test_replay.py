@@ -251,18 +251,8 @@ def test_an_answer_to_a_schema_is_replayed_under_that_schema_and_no_other(pair, 
 
 def test_load_replays_with_a_scope_for_each_client(noise, tmp_path):
     replace(noise, max_tokens=200).write(path := tmp_path / "t.trace")
-    flags = (
-        "--pass-ms=2",
-        "--cache-us=1",
-        "--link=lan",
-        "--no-draft",
-        "--clients=3",
-        "--requests=2",
-        "--max-tokens=20",
-        "--quick",
-        "-o",
-        tmp_path,
-    )
+    flags = "--pass-ms=2", "--no-draft", "--clients=3", "--requests=2", "--max-tokens=20", "--quick", "-o", tmp_path
+    flags += "--cache-us=1", "--link=lan"
     assert "12 requests succeeded, and 0 failed" in succeeded(run("sqs-bench", "load", "--trace", path, *flags))
     cloud, auto = json.loads((tmp_path / "results.json").read_text())["bursts"]
     # All six requests have the same random answer, and none may learn it from another.
