@@ -14,7 +14,7 @@ INSTALL := install --quiet --no-compile
 TYPES := types-linux types-darwin types-win32
 INSTALLS := install-optimum install-base install-jetpack
 
-.PHONY: demo test lint $(TYPES) test-installs wheel $(INSTALLS) test-released test-gpu test-vllm fuzz docs
+.PHONY: demo test lint $(TYPES) test-installs wheel $(INSTALLS) test-released test-clients test-gpu test-vllm fuzz docs
 
 demo: $(VENV)/.base
 	$(BIN)/sqs-demo $(ARGS)
@@ -71,6 +71,16 @@ $(RELEASES): $(OTHERS)/%/.ready: | $(VENV)/.base
 	git archive --output $(@D)/source.tar --prefix source/ $*
 	$(BIN)/pip --python $(@D)/bin/python install --quiet --no-deps $(@D)/source.tar
 	$(BIN)/python $(SITE_PACKAGES) > "$$($(@D)/bin/python $(SITE_PACKAGES))/dependencies.pth"
+	touch $@
+
+# Real agents against `serve`. It needs Node.js 20, and about 1.3 GB.
+test-clients: $(VENV)/.dev $(OTHERS)/clients/.ready
+	OMP_NUM_THREADS=1 SQS_TEST_CLIENTS=$(OTHERS)/clients $(BIN)/pytest tests/clients $(ARGS)
+
+$(OTHERS)/clients/.ready: tests/clients/package.json tests/clients/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip $(INSTALL) --requirement tests/clients/requirements.txt
+	cp $< $(@D) && npm install --prefix $(@D) --no-audit --no-fund --no-update-notifier
 	touch $@
 
 test-gpu: $(VENV)/.dev

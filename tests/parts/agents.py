@@ -67,3 +67,32 @@ class Scripted(TableBackend):
         self.prompt = QWEN.words.decode(list(tokens[:start]), skip_special_tokens=False)
         script = QWEN.words.encode(self.script + "<|im_end|>").ids
         return 40.0 * (np.arange(QWEN.vocabulary.size) == script[min(len(tokens) - start, len(script) - 1)])
+
+
+class Responder(TableBackend):
+    """A target that says `respond(prompt)`, and is quick however long the prompt is."""
+
+    chunk = 4096
+    max_rows = 8192
+
+    def __init__(self, respond, family=QWEN):
+        super().__init__(None, family.vocabulary, context=2**18)
+        self.tokenizer_json = family.words.to_str()
+        self.respond = respond
+        self.prompts = []  # Of each request, as text.
+        self._words = family.words
+        self._text = self._script = None
+
+    def logits(self, rows):
+        rows.cache[rows.start :] = rows.tokens
+        if rows.text is not self._text:
+            self._text = rows.text
+            self.prompts.append(self._words.decode(list(rows.text[: rows.prompt_length]), skip_special_tokens=False))
+            self._script = self._words.encode(self.respond(self.prompts[-1]) + "<|im_end|>").ids
+        places = [rows.root + 1 + len(rows.guesses_to(row)) - rows.prompt_length for row in range(rows.scored)]
+        said = [self._script[min(place, len(self._script) - 1)] for place in places]
+        return 40.0 * np.eye(self.info.vocabulary.size)[said]
+
+
+def tool_call(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
