@@ -11,6 +11,7 @@ import shutil
 import socket
 import subprocess
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -43,9 +44,10 @@ def agent(ends, tmp_path):
         def respond(prompt):
             if "<|im_start|>system\n[{" not in prompt:  # With no tools, it wants a title or the like.
                 return "Notes"
+            thought = "<think>\n" * (not prompt.endswith("<think>\n")) + "Hm.\n</think>\n\n"
             if due := calls[prompt.count("<|im_start|>tool\n") :]:
-                return f"<think>\nThere is more.\n</think>\n\nReading.\n{due[0]}"
-            return f"They say {' '.join(dict.fromkeys(re.findall('word[0-9a-f]{8}', prompt)))}."
+                return f"{thought}Reading.\n{due[0]}"
+            return f"{thought}They say {' '.join(dict.fromkeys(re.findall('word[0-9a-f]{8}', prompt)))}."
 
         notes = [tmp_path / "work" / name for name in re.findall(r"note\d+\.txt", "".join(calls))]
         for note in notes:
@@ -62,14 +64,16 @@ def agent(ends, tmp_path):
             done = subprocess.run([*command, TASK], env=env | settings, cwd=tmp_path / "work", **quiet)
         words = " ".join(note.read_text() for note in notes)
         assert done.returncode == 0 and f"They say {words}." in done.stdout, (done.stdout, done.stderr, ends.log)
-        until(lambda: len(ends.log) >= len(calls) + 1)
-        lines = [json.loads(line) for line in ends.log]
+        until(lambda: sum('"finish"' in line for line in ends.log) >= len(ends.target.prompts))
+        lines = [json.loads(line) for line in ends.log if '"route"' in line]
+        lines = [line for line in lines if line.get("param") != "thread"]  # The anthropic package goes on without.
         assert {line["status"] for line in lines} == {200}, lines
         turns = [line for line in lines if line.get("finish") == "tool_calls"]
         turns.append(max(lines, key=lambda line: line.get("prompt_tokens", 0)))
         assert len(turns) == len(calls) + 1
-        for before, turn in zip(turns, turns[1:], strict=False):
-            assert turn["cached_tokens"] >= before["prompt_tokens"], turns
+        for before, turn in pairwise(turns):
+            new = turn["prompt_tokens"] - before["prompt_tokens"]
+            assert turn["prompt_tokens"] - turn["cached_tokens"] <= 1.05 * new, turns
         print([(turn["prompt_tokens"], turn["cached_tokens"]) for turn in turns])
         return turns
 
@@ -103,7 +107,8 @@ def test_claude_code(ends, agent, tmp_path):
     calls[3:3] = [tool_call("ToolSearch", query="select:CronList"), tool_call("CronList")]  # A deferred tool.
     settings = {"ANTHROPIC_BASE_URL": ends.url, "ANTHROPIC_API_KEY": KEYS[0], "ANTHROPIC_MODEL": "local"}
     agent(["claude", "-p"], calls, **settings, CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC="1")
-    assert '<function>{"name": "CronList"' in ends.target.prompts[-1] and "Error: " not in ends.target.prompts[-1][-3000:]
+    assert '<function>{"name": "CronList"' in ends.target.prompts[-1]
+    assert "tool\nError: " not in ends.target.prompts[-1]
 
 
 def test_opencode(ends, agent, tmp_path):

@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+import anthropic
 import numpy as np
 import openai
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
@@ -25,6 +26,10 @@ def edge(*flags):
 
 def api_at(url, key=KEYS[0]):
     return openai.OpenAI(base_url=f"{url}/v1", api_key=key, max_retries=0)
+
+
+def anthropic_at(url, key=KEYS[0]):
+    return anthropic.Anthropic(base_url=url, api_key=key, max_retries=0)
 
 
 def post(url, route, **body):

@@ -48,7 +48,9 @@ class MessagesReply(BlockReply[MessagesBody]):
         message = error.message
         if isinstance(cause := error.cause, PromptTooLongError):  # On these words Claude Code compacts, and goes on.
             message = f"prompt is too long: {cause.length} tokens > {cause.limit} maximum"
-        return {"type": "error", "error": {"type": kind, "message": message}}
+        # On this code Anthropic's packages send the whole conversation instead.
+        details = {"details": {"error_code": "thread_unsupported_request"}} if error.param == "thread" else {}
+        return {"type": "error", "error": {"type": kind, "message": message, **details}}
 
     def _message(self) -> JsonObject:
         head = {"id": f"msg_{self.record.id}", "type": "message", "role": "assistant", "model": self.model()}
