@@ -38,20 +38,21 @@ class ChoiceState:
     _open: list[CallFragment] = field(default_factory=list)  # Those so far of a call that is not yet whole.
     _calls: int = 0
 
-    def take(self, piece: Piece, streams: bool) -> None:
+    def take(self, piece: Piece) -> None:
         self.tokens += piece.token_id is not None
         if piece.reasoning:
             self.reasoning_tokens = self.tokens
         if piece.result:
             self.result = piece.result
-        self.fragments = list(self._fragments(piece, streams))
+        self.fragments = list(self._fragments(piece))
 
-    def _fragments(self, piece: Piece, streams: bool) -> Iterator[CallFragment]:
+    def _fragments(self, piece: Piece) -> Iterator[CallFragment]:
+        """Whether or not a call streamed, its last fragment is whatever has not been sent of it."""
         for call in piece.tool_calls:
             sent = "".join(each.arguments for each in self._open)
             yield self._fragment(call.id, call.name, call.arguments[len(sent) :], is_last=True)
         delta = piece.call_delta
-        if streams and delta and delta.arguments and all(call.id != delta.id for call in piece.tool_calls):
+        if delta and delta.arguments and all(call.id != delta.id for call in piece.tool_calls):
             yield self._fragment(delta.id, delta.name, delta.arguments, is_last=False)
 
     def _fragment(self, call_id: str, name: str, arguments: str, is_last: bool) -> CallFragment:
@@ -81,7 +82,7 @@ class Reply(ABC, Generic[B]):
 
     def add(self, piece: Piece) -> str:
         choice = self.choices[-1]
-        choice.take(piece, self.body.stream)
+        choice.take(piece)
         events = self.events(choice, piece)
         choice.begun |= bool(events)
         return events

@@ -24,7 +24,9 @@ CLIENTS = Path(os.environ.get("SQS_TEST_CLIENTS", "")).resolve()
 HERE = Path(__file__).parent
 TASK = "Read the notes, and tell me their words."
 # As strict as Qwen3.5's template. A server that moves a later system message to the top loses its cache.
-ONE_SYSTEM = "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('system must come first') }}{% endfor %}"
+ONE_SYSTEM = (
+    "{% for m in messages[1:] if m.role == 'system' %}{{ raise_exception('system must come first') }}{% endfor %}"
+)
 
 pytestmark = pytest.mark.skipif("SQS_TEST_CLIENTS" not in os.environ, reason="run `make test-clients`")
 

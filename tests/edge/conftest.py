@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 from edge_runtime.text.prompt import PromptEncoder
 from parts import tiny, tokenizer_folders
-from parts.agents import KEYS, QWEN, Scripted, edge
+from parts.agents import KEYS, QWEN, Scripted, edge, responding
 from parts.endpoints import FIXED, HI, endpoint
 from parts.running import cloud_process, serving
 from sqs_core.checkpoint import Checkpoint
@@ -64,3 +64,9 @@ def scripted():
     with serving(backend) as backend.cloud, edge("--cloud", backend.cloud, "--scheme=cloud") as child:
         backend.url = child.url
         yield backend
+
+
+@pytest.fixture(scope="module")
+def target():
+    with responding() as made:
+        yield made

@@ -1,6 +1,7 @@
 """`sqs-edge serve` as an agent meets it: with keys, on a target that knows tools, through the openai client's types."""
 
 import json
+from contextlib import contextmanager
 from dataclasses import replace
 
 import anthropic
@@ -10,7 +11,8 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import TypeAdapter
 
-from parts.running import fetch, process
+from parts.endpoints import endpoint_on_a_thread
+from parts.running import fetch, process, serving
 from parts.tables import TableBackend
 from parts.tool_templates import FAMILIES
 
@@ -97,6 +99,21 @@ class Responder(TableBackend):
         places = [rows.root + 1 + len(rows.guesses_to(row)) - rows.prompt_length for row in range(rows.scored)]
         said = [self._script[min(place, len(self._script) - 1)] for place in places]
         return 40.0 * np.eye(self.info.vocabulary.size)[said]
+
+
+@contextmanager
+def responding(family=QWEN):
+    """A `Responder` that says its `script`, with the `url` of an endpoint before it."""
+    target = Responder(lambda _: target.script, family)
+    target.script = "Yes."
+    with serving(target) as target.cloud, endpoint_on_a_thread("", target.cloud, KEYS, {}) as url:
+        target.url = url.removesuffix("/v1")
+        yield target
+
+
+def events_of(reply):
+    assert reply.status == 200, reply.text
+    return [json.loads(line[6:]) for line in reply.text.splitlines() if line.startswith("data: {")]
 
 
 def tool_call(name, **arguments):

@@ -19,12 +19,12 @@ def endpoint(draft, cloud, *flags):
 
 
 @contextmanager
-def endpoint_on_a_thread(draft, cloud, keys=(), **settings):
+def endpoint_on_a_thread(draft, cloud, keys=(), options=None, **settings):
     with background() as there:
 
         async def start():
             client = await there.stack.enter_async_context(AsyncClient(draft, cloud, threads=1, **settings))
-            app = server.Endpoint(client, {"ignore_eos": True}, Keys(keys)).app
+            app = server.Endpoint(client, {"ignore_eos": True} if options is None else options, Keys(keys)).app
             return await there.stack.enter_async_context(listening(app, "127.0.0.1", 0)) + "/v1"
 
         yield there.call(start())
