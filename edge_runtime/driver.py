@@ -129,7 +129,7 @@ class Driver:
         """It renders and tokenises, so it must not run on the event loop."""
         options = self.options
         encoder = target.encoder
-        if isinstance(self.prompt, Infill):
+        if isinstance(self.prompt, Infill) and not options.ignore_eos:
             options = replace(options, stop_token_ids=(*options.stop_token_ids, *encoder.infill.end_tokens))
         tokens = target.encode(self.prompt, options)
         prediction = encoder.encode_text(options.prediction) if options.prediction else []

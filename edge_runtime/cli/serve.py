@@ -25,7 +25,7 @@ class _WholeKey(click.types.StringParamType):
 @click.option("--log-json", is_flag=True, help="Log JSON lines in place of key=value lines.")
 @answer_flags()
 def serve(host: str, port: int, no_auth: bool, log_json: bool, **flags: Any) -> None:
-    """Offer OpenAI's API on this machine. The sampling flags are defaults that a request can override.
+    """Offer OpenAI's and Anthropic's APIs here. The sampling flags are defaults that a request can override.
 
     \b
     Examples:

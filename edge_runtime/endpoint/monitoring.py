@@ -26,7 +26,7 @@ _TOTALS = {  # Each with its field of `Stats`.
     "reconnects": ("reconnects", "Reconnections to the verifier."),
 }
 _OF_A_PROMPT = ("prompt_tokens", "cached_tokens")
-_OF_THE_FIRST_CHOICE = ("first_token_s", "local_from")
+_GIVEN_ONCE = ("first_token_s", "local_from", "note")  # By the first choice that has one.
 
 
 @dataclass
@@ -51,8 +51,9 @@ class RequestRecord:
         totals = asdict(self.stats[0])
         for index, stats in enumerate(self.stats[1:], 1):
             for name, value in asdict(stats).items():
-                counts = name not in _OF_THE_FIRST_CHOICE and not (name in _OF_A_PROMPT and index % self.n)
-                if counts and isinstance(value, int | float):
+                if name in _GIVEN_ONCE:
+                    totals[name] = value if totals[name] in (None, "") else totals[name]
+                elif isinstance(value, int | float) and not (name in _OF_A_PROMPT and index % self.n):
                     totals[name] += value
             for source, count in stats.accepted_from.items():
                 totals["accepted_from"][source] = totals["accepted_from"].get(source, 0) + count

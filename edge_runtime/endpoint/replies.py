@@ -111,8 +111,9 @@ class Reply(ABC, Generic[B]):
 
     def stats_fields(self) -> JsonObject:
         """Of all the choices so far. The model is named again, since the draft may have answered alone."""
-        first = self.choices[0].result  # Its seed is the request's.
-        return {"model": first.stats.model, "sqs": {"scheme": first.scheme, "seed": first.seed, **self.record.totals()}}
+        first = self.choices[0].result
+        seed = first.seed if all(choice.result.seed is not None for choice in self.choices) else None
+        return {"model": first.stats.model, "sqs": {"scheme": first.scheme, "seed": seed, **self.record.totals()}}
 
 
 def event(data: JsonObject, named: bool = False) -> str:

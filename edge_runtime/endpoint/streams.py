@@ -13,7 +13,7 @@ from edge_runtime.endpoint.monitoring import RequestRecord
 from edge_runtime.endpoint.replies import Reply
 
 _STALL_S = 60  # For a caller to send its body, or to make room for the next event.
-_KEEP_ALIVE_S = 1.0
+_KEEP_ALIVE_S = 2.0
 _SEND_BUFFER_BYTES = 2**15  # Left alone, the kernel takes megabytes from a stream that nobody reads.
 _EVENT_STREAM = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
@@ -35,7 +35,7 @@ def deadline(request: web.Request, record: RequestRecord, fault: str) -> Iterato
 
 
 async def send_events(request: web.Request, reply: Reply[Any], events: AsyncGenerator[str, None]) -> web.StreamResponse:
-    """The headers wait for the first event or keep-alive, so that an early failure gets its status."""
+    """The headers wait until the request is under way, so that a failure before that gets its status."""
     record = reply.record
     response = web.StreamResponse(headers=_EVENT_STREAM)
     if connection := request.get_extra_info("socket"):
@@ -55,8 +55,8 @@ async def send_events(request: web.Request, reply: Reply[Any], events: AsyncGene
         with suppress(ConnectionError):
             while True:
                 await asyncio.sleep(_KEEP_ALIVE_S)
-                prompt_fits = any(stats.prompt_tokens for stats in record.stats)
-                if prompt_fits and not turn.locked() and monotonic() - sent_at >= _KEEP_ALIVE_S / 2:
+                under_way = any(stats.downlink_bytes or stats.local_from is not None for stats in record.stats)
+                if under_way and not turn.locked() and monotonic() - sent_at >= _KEEP_ALIVE_S / 2:
                     await send(reply.keep_alive())
 
     keeping = asyncio.create_task(keep_alive())

@@ -126,7 +126,7 @@ class _Thinking(BaseModel, strict=True):
     type: Literal["enabled", "adaptive", "disabled"]
 
 
-@with_options("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "ignore_eos")
+@with_options("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "ignore_eos", "stream_calls")
 class MessagesBody(Body):
     field_names: ClassVar[dict[str, str]] = {"json_schema": "output_config.format", "stop": "stop_sequences"}
     ignored = ("model", "cache_control", "service_tier", "speed", "inference_geo", "diagnostics", "betas")

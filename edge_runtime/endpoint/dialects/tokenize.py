@@ -26,10 +26,14 @@ class TokenizeBody(ChatBody):
     def generation(self) -> Generation:
         if [bool(self.messages), self.prompt is not None, self.content is not None].count(True) != 1:
             raise FieldError("prompt", "or content or messages is required, and only one of them")
-        return super().generation() if self.messages else Generation([self.prompt or self.content or ""], {"raw": True})
+        if self.messages:
+            return super().generation()
+        return Generation([self.prompt or self.content or [0]], {"raw": True})  # An empty prompt would be refused.
 
 
 def reply(body: TokenizeBody, tokens: list[int], info: Info) -> JsonObject:
-    if not (body.messages or (body.add_special if body.prompt is None else body.add_special_tokens)):
-        tokens = tokens[len(info.vocabulary.start_tokens) :]
+    if not body.messages:
+        start = info.vocabulary.start_tokens
+        adds_start = body.add_special if body.prompt is None else body.add_special_tokens
+        tokens = [*(start if adds_start else ()), *(tokens[len(start) :] if body.prompt or body.content else ())]
     return {"tokens": tokens, "count": len(tokens), "max_model_len": info.context_length}
