@@ -11,12 +11,12 @@ from cloud_verifier.engine.hints.source import HintSource, RowTop
 from cloud_verifier.engine.hints.sources.edge import EdgeHints
 from cloud_verifier.engine.strategy import Decision, Strategy, out_of_order
 from sqs_core.errors import ModelError
-from sqs_core.method.noise import position_keys
+from sqs_core.method.noise import PositionKeys
 from sqs_core.method.verify import Draws, follow_hints
 from sqs_core.wire import messages as m
 
-_KEY_BLOCK = 256  # Noise keys are made this many at a time.
 _REJECTED_TOPS = 4  # The sources learn from this many of a pass's rejected rows too.
+_OLDER_SOURCES = [source if source <= m.Source.GRAMMAR else m.Source.ROWS for source in m.Source]
 
 
 class Stream(Strategy):
@@ -29,10 +29,9 @@ class Stream(Strategy):
         """`sources` are the verifier's own, which join the edge's hints if the request allows it."""
         super().__init__(opening, text)
         kinds: list[type[HintSource]] = [EdgeHints, *sources] if opening.cloud_hints else [EdgeHints]
-        self.mixture = Mixture([kind(opening, text, memory) for kind in kinds], text, opening.sampling, memory)
+        self._keys = keys = PositionKeys(opening.seed)
+        self.mixture = Mixture([kind(opening, text, memory) for kind in kinds], text, opening.sampling, keys, memory)
         self.top = max(kind.top for kind in kinds)  # How many of each row's likeliest tokens they learn from.
-        self._keys: list[int] = []
-        self._keys_from = 0
         self._frames = 0  # Of hints.
         self._heard_at = 0.0
         self.draft_seconds = 0.0  # That the verifier's draft has spent on it since its last pass.
@@ -49,23 +48,26 @@ class Stream(Strategy):
 
     def score(self, rows: Rows) -> None:
         rows.parents = (-1,)
-        rows.keys = self._keys_ahead(1)
+        rows.keys = [self._keys[len(self.text)]]
 
     def hints(self, max_hints: int, branching: bool, use_weak_evidence: bool) -> HintTree:
         """Those that the next pass could run."""
         if self.masked:
             return self.masked.hints(max_hints, branching)
-        return self.mixture.tree(max_hints, branching, use_weak_evidence, self._keys_ahead(max_hints))
+        return self.mixture.tree(max_hints, branching, use_weak_evidence)
 
     def add_hints(self, rows: Rows, hints: Sequence[RankedHint]) -> None:
         """Hang the likeliest hints of its tree under the root."""
-        _, _, tokens, parents, depths = zip(*hints, strict=True)
-        keys = self._keys_ahead(1 + len(hints))
-        rows.tokens = (*rows.tokens, *tokens)
-        rows.parents = (-1, *parents)
-        rows.keys = (keys[0], *map(keys.__getitem__, depths))
+        rows.tokens = tokens = [*rows.tokens]
+        rows.parents = parents = [-1]
+        rows.keys = keys = [*rows.keys]
+        length = len(self.text)
+        for _, _, token, parent, depth in hints:
+            tokens.append(token)
+            parents.append(parent)
+            keys.append(self._keys[length + depth])
         if self.masked:
-            rows.mask = self.masked.masks_of(tokens, parents)
+            rows.mask = self.masked.masks_of(rows.guesses, parents[1:])
 
     def decide(self, rows: Rows, draws: Draws) -> Decision:
         path, tokens = follow_hints(draws, rows.guesses, rows.parents)
@@ -77,22 +79,14 @@ class Stream(Strategy):
         if self.masked and self.opening.cloud_hints:
             forced = self.masked.were_forced(tokens[:-1])
             sources = tuple(m.Source.GRAMMAR if sure else other for sure, other in zip(forced, sources, strict=True))
-        if not self.opening.full_stats:
-            sources = tuple(source if source <= m.Source.GRAMMAR else m.Source.ROWS for source in sources)
+        if sources and not self.opening.full_stats:
+            sources = tuple(map(_OLDER_SOURCES.__getitem__, sources))
         held_ms = min(m.MAX_HELD_MS, int(1000 * (now - self._heard_at))) if self._frames else 0
-        draft_us = min(m.MAX_DRAFT_US, round(1e6 * self.draft_seconds)) if self.opening.full_stats else 0
+        drafted = self.draft_seconds and self.opening.full_stats
+        draft_us = min(m.MAX_DRAFT_US, round(1e6 * self.draft_seconds)) if drafted else 0
         self.draft_seconds = 0.0
         logprobs = tuple(decision.logprobs)
-        return m.Tokens(tokens, rows.scored - 1, self._frames % 256, held_ms, finish, sources, logprobs, draft_us)
-
-    def _keys_ahead(self, count: int) -> list[int]:
-        """The noise keys of the next `count` positions."""
-        first = len(self.text) - self._keys_from
-        if first + count > len(self._keys):
-            self._keys_from = len(self.text)
-            self._keys = position_keys(self.opening.seed, len(self.text), _KEY_BLOCK)
-            first = 0
-        return self._keys[first : first + count]
+        return m.Tokens(tokens, len(rows.parents) - 1, self._frames % 256, held_ms, finish, sources, logprobs, draft_us)
 
     def _read_tops(self, rows: Rows, draws: Draws, path: Sequence[int]) -> list[RowTop]:
         """The likeliest tokens of the first few rejected rows, and then of the rows on `path`."""

@@ -15,6 +15,7 @@ _MASK = 2**64 - 1
 _HIGH_HASH = np.uint64(2**64 - 2**56)  # One id in 256 has a hash this high.
 _HIGH_NOISE = 5.55  # The noise of all the others is below this.
 _BLOCK = 16384  # Ids hashed at a time, so that the work stays in the processor's cache.
+_KEY_BLOCK = 256
 _STEPS = np.arange(1, _BLOCK + 1, dtype=np.uint64) * np.uint64(GAMMA)
 
 
@@ -55,6 +56,19 @@ def position_keys(seed: int, first: int, count: int) -> list[int]:
     """`position_key` at `count` positions from `first` on."""
     keys: list[int] = _hashes(mix(seed + GAMMA), np.arange(first, first + count)).tolist()
     return keys
+
+
+class PositionKeys(dict[int, int]):
+    """`position_key` by position. It makes a block at a time, and holds only those near the latest that was asked."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+
+    def __missing__(self, position: int) -> int:
+        first = max(0, position - _KEY_BLOCK // 4)
+        self.clear()
+        self.update(enumerate(position_keys(self._seed, first, _KEY_BLOCK), first))
+        return self[position]
 
 
 def uniform(key: int) -> float:

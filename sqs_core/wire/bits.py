@@ -7,6 +7,8 @@ import numpy as np
 
 from sqs_core.wire.errors import malformed
 
+_FEW = 40  # Values. Writing more one by one would take time that grows with the square of their number.
+
 
 def width(choices: int) -> int:
     """The bits that a value below `choices` takes."""
@@ -38,6 +40,10 @@ class BitWriter:
         self.write(int.from_bytes(data, "big"), 8 * len(data))
 
     def write_many(self, values: Sequence[int], bits: int) -> None:
+        if len(values) <= _FEW:
+            for value in values:
+                self.write(value, bits)
+            return
         if any(value >> bits for value in values):
             raise ValueError(f"a value does not fit {bits} bits")
         self.write(int("".join(f"{value:0{bits}b}" for value in values) or "0", 2), bits * len(values))
@@ -52,18 +58,18 @@ class BitReader:
     def __init__(self, data: bytes) -> None:
         self._data = data
         self._at = 0
+        self._end = 8 * len(data)
 
     @property
     def remaining(self) -> int:
-        return 8 * len(self._data) - self._at
+        return self._end - self._at
 
     def read(self, bits: int) -> int:
-        if bits > self.remaining:
-            raise malformed("it ends too soon")
         start = self._at
-        self._at += bits
-        covering = int.from_bytes(self._data[start // 8 : (self._at + 7) // 8], "big")
-        return covering >> -self._at % 8 & (1 << bits) - 1
+        if (end := start + bits) > self._end:
+            raise malformed("it ends too soon")
+        self._at = end
+        return int.from_bytes(self._data[start >> 3 : end + 7 >> 3], "big") >> -end % 8 & (1 << bits) - 1
 
     def read_within(self, bits: int, low: int, high: int, name: str) -> int:
         if not low <= (value := self.read(bits)) <= high:
@@ -74,10 +80,11 @@ class BitReader:
         return self.read_within(width(choices), 0, choices - 1, name)
 
     def read_gamma(self, high: int, name: str) -> int:
-        zeros = 0
-        while zeros < high.bit_length() and not self.read(1):
-            zeros += 1
-        if (value := 1 << zeros | self.read(zeros)) > high:
+        start = self._at
+        ahead = min(high.bit_length(), self._end - start)
+        zeros = ahead - self.read(ahead).bit_length()
+        self._at = start
+        if (value := self.read(2 * zeros + 1)) > high or zeros == ahead:
             raise malformed(f"{name} is out of range")
         return value
 

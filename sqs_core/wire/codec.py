@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 from sqs_core.wire import messages as m
@@ -24,7 +25,7 @@ class Codec:
     logprobs: int | None = None
     full_stats: bool = False
 
-    @property
+    @cached_property
     def token_bits(self) -> int:
         return width(self.vocabulary)
 
@@ -73,11 +74,14 @@ class Codec:
     def _read_hints(self, reader: BitReader) -> m.Hints:
         anchor = reader.read(8)
         count = 1 + reader.read(width(m.MAX_HINTS))
-        return m.Hints(anchor, tuple(self._read_hint(reader) for _ in range(count)))
-
-    def _read_hint(self, reader: BitReader) -> m.Hint:
-        parent = reader.read_gamma(m.HINT_MEMORY + 1, "a hint's parent") - 1
-        return m.Hint(parent, self._read_token(reader), reader.read(4))
+        hints = []
+        for _ in range(count):
+            parent = reader.read_gamma(m.HINT_MEMORY + 1, "a hint's parent") - 1
+            token, confidence = divmod(reader.read(self.token_bits + 4), 16)
+            if token >= self.vocabulary:
+                raise malformed("a token is out of range")
+            hints.append(m.Hint(parent, token, confidence))
+        return m.Hints(anchor, tuple(hints))
 
     def _write_prediction(self, writer: BitWriter, message: m.Prediction) -> None:
         writer.write(len(message.tokens), 24)

@@ -154,11 +154,11 @@ def test_hints_under_a_wrong_token_still_serve_their_positions():
 
 def test_what_is_kept_of_an_edges_hints_is_bounded():
     rng = random.Random(0)
-    hints = EdgeHints(tables.opening(SIZE, cloud_hints=True), [0], HintMemory().of(Scope(0)))
+    hints = EdgeHints(tables.opening(SIZE, cloud_hints=True), text := [0], HintMemory().of(Scope(0)))
     for length in range(1, 2000):
         frame = tuple(m.Hint(rng.choice([0, 1, 2, 255]), rng.randrange(9), rng.randrange(16)) for _ in range(8))
         hints.take(m.Hints((length - rng.randrange(3)) % 256, frame))
-        hints.commit([rng.randrange(9)], ())
+        text.append(rng.randrange(9))
     assert all(len(held) <= 3 * m.HINT_MEMORY for held in vars(hints).values() if isinstance(held, dict))
 
 

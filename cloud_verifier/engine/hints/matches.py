@@ -80,15 +80,18 @@ class NgramIndex:
         tokens = self.tokens
         if previous.length and previous.position + 1 < len(tokens) and tokens[previous.position] == tail[0]:
             return Match(previous.position + 1, previous.length + 1, previous.broke_at)
-        match = Match(*self.find(tail), previous.position if previous.length >= _LONG else previous.broke_at)
+        position, length = self.find(tail)
+        match = Match(position, length, previous.position if previous.length >= _LONG else previous.broke_at)
         if match.broke_at >= 0 and (near := self._near(match.broke_at, tail)).length >= match.length:
             match = near
-        if previous.length > max(1, match.length):
+        if previous.length > 1 and previous.length > match.length:
             match.replaced = Match(previous.position, previous.length)
         return match
 
     def find(self, tail: Tail) -> tuple[int, int]:
         """The position and the length of a match of two tokens or more, or else zeros."""
+        if not self._slots[(tail[0] * _FACTORS[0] + tail[1] * _FACTORS[1]) & self._mask]:  # The pair is new.
+            return 0, 0
         for hashed in _hashes(tail):
             position = self._slots[hashed & self._mask]
             if position and self.tokens[position - 1] == tail[0] and (length := self._matched(position, tail)) > 1:

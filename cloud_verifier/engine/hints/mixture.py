@@ -1,7 +1,7 @@
 """One request's hints from any number of sources, as one tree."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, reduce
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 from cloud_verifier.engine.hints.memory import ScopeMemory
 from cloud_verifier.engine.hints.odds import Odds
 from cloud_verifier.engine.hints.ranking import MIN_PROBABILITY, Children, HintTree
-from cloud_verifier.engine.hints.source import TAIL, Evidence, Forecast, HintSource, Prefix, RowTop, tail_of
+from cloud_verifier.engine.hints.source import Evidence, Forecast, HintSource, Prefix, RowTop, tail_of
 from sqs_core.method.noise import GAMMA, mix
 from sqs_core.method.sampling import Sampling
 from sqs_core.wire.messages import Source
@@ -19,6 +19,7 @@ _NOISE_BITS = 10  # The high bits of a token's hash that stand for its noise.
 _NOISE_WEIGHT = 0.35  # For each unit of temperature, up to 1.
 _MAX_NOISE_FACTOR = 1.7  # Few tokens gain more than this from their noise, so those further behind are not hashed.
 _MAX_FORECAST = 0.98
+_MAX_FORECAST_ODDS = _MAX_FORECAST / (1 - _MAX_FORECAST)
 
 
 @dataclass(eq=False, slots=True)
@@ -36,23 +37,29 @@ class _HintNode(Prefix):
 
 class Mixture:
     def __init__(
-        self, sources: Sequence[HintSource], text: Sequence[int], sampling: Sampling, memory: ScopeMemory
+        self,
+        sources: Sequence[HintSource],
+        text: Sequence[int],
+        sampling: Sampling,
+        keys: Mapping[int, int],
+        memory: ScopeMemory,
     ) -> None:
+        """`keys` are the noise keys, by position."""
         self.sources = sources
-        self._witnesses = _overriding("evidence", sources)
-        self._forecasters = _overriding("forecast", sources)
+        self._follows = _overrides("follow", sources)
+        self._evidences = _overrides("evidence", sources)
+        self._forecasts = _overrides("forecast", sources)
+        self._commits = _overrides("commit", sources)
         self._memory = memory
         self._odds = memory.table(Odds)
         weight = 0 if sampling.top_k == 1 else round(_NOISE_WEIGHT * min(sampling.temperature, 1), 2)
         self._noise_factors = _noise_factors(weight)
-        self._keys: Sequence[int] = ()
+        self._keys = keys
         self._use_weak_evidence = True
         self._root = _HintNode(tail_of(text, len(text)), len(text), [source.start for source in sources], {})
-        self._outcomes: list[tuple[list[Evidence], int]] = []  # Each with the token that came. They wait for `learn`.
+        self._passed: list[tuple[_HintNode, Sequence[int]]] = []  # Earlier roots and what came. They wait for `learn`.
 
-    def tree(self, max_hints: int, branching: bool, use_weak_evidence: bool, keys: Sequence[int]) -> HintTree:
-        """`keys` are the noise keys of the next `max_hints` positions."""
-        self._keys = keys
+    def tree(self, max_hints: int, branching: bool, use_weak_evidence: bool) -> HintTree:
         self._use_weak_evidence = use_weak_evidence
         return HintTree(self._root, self._child, self._children, max_hints, branching)
 
@@ -70,24 +77,24 @@ class Mixture:
     def commit(self, tokens: Sequence[int], tops: Sequence[RowTop]) -> tuple[Source, ...]:
         """Move the root down, and return the source of each token but the last, which no row had guessed."""
         node = self._root
+        self._passed.append((node, tokens))
         credits = []
         for token in tokens[:-1]:
             credits.append(self._credit(node, token))
-            if node.evidence:
-                self._outcomes.append((node.evidence, token))
             node = self._child(node, token)
-        if node.evidence:
-            self._outcomes.append((node.evidence, tokens[-1]))
-        self._root = self._follow(node, tokens[-1])
-        for source in self.sources:
-            source.commit(tokens, tops)
+        self._root = self._child(node, tokens[-1])
+        for _, commit in self._commits:
+            commit(tokens, tops)
         return tuple(credits)
 
     def learn(self, max_tokens: int) -> None:
         self._odds = self._memory.table(Odds)
-        for evidence, token in self._outcomes:
-            self._odds.learn(evidence, token)
-        self._outcomes.clear()
+        for node, tokens in self._passed:
+            for token in tokens:
+                if node.evidence:
+                    self._odds.learn(node.evidence, token)
+                node = node.children[token]
+        self._passed.clear()
         for source in self.sources:
             source.learn(max_tokens)
 
@@ -98,72 +105,87 @@ class Mixture:
 
     def _credit(self, node: _HintNode, token: int) -> Source:
         """A draft is credited only with what the evidence, which costs no model step, would not have offered."""
+        best = 0.0
         if node.evidence and node.scores.get(token, 0.0) >= node.min_score:
-            strongest = max(node.evidence, key=lambda each: self._odds[each[0]] * each[1].get(token, 0) / each[2])
-            return strongest[0].source
-        best = max(node.forecasts, key=lambda each: each[1][0].get(token, 0) * each[1][1], default=(0, None))
-        return self.sources[best[0]].credit
+            strongest, _, _ = node.evidence[0]
+            for kind, weights, weight in node.evidence:
+                if token in weights and (score := self._odds[kind] * weights[token] / weight) > best:
+                    best, strongest = score, kind
+            return strongest.source
+        credited = 0
+        for index, (probabilities, trust) in node.forecasts:
+            if token in probabilities and (score := probabilities[token] * trust) > best:
+                best, credited = score, index
+        return self.sources[credited].credit
 
     def _child(self, parent: _HintNode, token: int) -> _HintNode:
         if (node := parent.children.get(token)) is None:
-            node = parent.children[token] = self._follow(parent, token)
-        return node
-
-    def _follow(self, parent: _HintNode, token: int) -> _HintNode:
-        node = _HintNode((token, *parent.tail[: TAIL - 1]), parent.length + 1, parent.states, {})
-        node.states = [source.follow(state, node) for source, state in zip(self.sources, parent.states, strict=False)]
+            states = parent.states.copy()
+            node = parent.children[token] = _HintNode((token,) + parent.tail[:-1], parent.length + 1, states, {})
+            for index, follow in self._follows:
+                states[index] = follow(states[index], node)
         return node
 
     def _children(self, node: _HintNode, min_probability: float, branching: bool) -> Children:
         if (children := node.merged) is None:
-            children = node.merged = self._merge(node, min_probability)
+            if node.evidence is None:
+                self._weigh_evidence(node, min_probability)
+            children = node.merged = self._merge(node)
         if branching or len(children) < 2:
             return children
         likely = [child for child in children if child[0] >= min_probability]
-        return [max(likely, key=lambda child: child[0] * (1 + self._outlook(node, child[1])))] if likely else ()
+        if len(likely) < 2:
+            return likely
+        return [max(likely, key=lambda child: child[0] * (1 + self._outlook(node, child[1])))]
 
-    def _merge(self, node: _HintNode, min_probability: float) -> list[tuple[float, int]]:
+    def _merge(self, node: _HintNode) -> list[tuple[float, int]]:
         """A forecast knows more than any but decisive evidence, so the evidence shares only what it leaves open."""
-        if node.evidence is None:
-            self._weigh_evidence(node, min_probability)
         scores = node.scores
         total = node.total
         node.forecasts = forecasts = []
-        for index, source in self._forecasters:
-            if forecast := source.forecast(node.states[index], node):
+        for index, forecast_of in self._forecasts:
+            if forecast := forecast_of(node.states[index], node):
                 forecasts.append((index, forecast))
                 probabilities, trust = forecast
                 stated = sum(probabilities.values())
-                believed = min(stated * trust, _MAX_FORECAST)
-                odds = believed / (1 - believed)
+                believed = stated * trust
+                odds = believed / (1 - believed) if believed < _MAX_FORECAST else _MAX_FORECAST_ODDS
                 odds = min(odds, _DECISIVE_ODDS) if node.decisive else odds * node.total
                 total += odds
                 scale = odds / stated
-                scores = scores | {token: scores.get(token, 0.0) + p * scale for token, p in probabilities.items()}
+                scores = scores.copy()
+                for token, probability in probabilities.items():
+                    scores[token] = scores.get(token, 0.0) + probability * scale
         least = MIN_PROBABILITY * total
-        return [(score / total, token) for token, score in scores.items() if score >= least]
+        children = []
+        for token, score in scores.items():
+            if score >= least:
+                children.append((score / total, token))
+        return children
 
     def _weigh_evidence(self, node: _HintNode, min_probability: float) -> None:
         """Score the tokens that may reach `min_probability`, given their noise."""
         node.evidence = gathered = []
-        sums: dict[int, float] = {}
-        total = 1.0
+        node.scores = scores = {}
         weak = self._use_weak_evidence
-        for index, source in self._witnesses:
-            for evidence in source.evidence(node.states[index], node, min_probability, weak):
+        for index, evidence_of in self._evidences:
+            for evidence in evidence_of(node.states[index], node, min_probability, weak):
                 gathered.append(evidence)
-                kind, weights, weight = evidence
-                if kind.odds >= _DECISIVE_ODDS:
+                if evidence[0].odds >= _DECISIVE_ODDS:
                     node.decisive = True
                     weak = False
-                total += (odds := self._odds[kind])
-                scale = odds / weight
-                for token, share in weights.items():
-                    sums[token] = sums.get(token, 0.0) + share * scale
+        if not gathered:
+            return
+        sums: dict[int, float] = {}
+        total = 1.0
+        for kind, weights, weight in gathered:
+            total += (odds := self._odds[kind])
+            scale = odds / weight
+            for token, share in weights.items():
+                sums[token] = sums.get(token, 0.0) + share * scale
         enough = min_probability * total / _MAX_NOISE_FACTOR
-        key = self._keys[node.length - self._root.length] + GAMMA
+        key = self._keys[node.length] + GAMMA
         factors = self._noise_factors
-        node.scores = scores = {}
         for token, score in sums.items():
             if score >= enough:
                 scores[token] = noisy = score * factors[mix(key + token * GAMMA) >> 64 - _NOISE_BITS]
@@ -173,7 +195,7 @@ class Mixture:
 
     def _outlook(self, node: _HintNode, token: int) -> float:
         """The largest probability that a draft gives under a child. A chain must choose, so it looks this far ahead."""
-        child = Prefix((token, *node.tail[: TAIL - 1]), node.length + 1)
+        child = Prefix((token, *node.tail[:-1]), node.length + 1)
         best = 0.0
         for index, _ in node.forecasts:
             source = self.sources[index]
@@ -182,10 +204,11 @@ class Mixture:
         return best
 
 
-def _overriding(method: str, sources: Sequence[HintSource]) -> list[tuple[int, HintSource]]:
-    """With their indices. Not asking the others saves time at every node."""
+def _overrides(method: str, sources: Sequence[HintSource]) -> list[tuple[int, Callable[..., Any]]]:
+    """Each after the index of its source. Not asking the other sources saves time at every node."""
     default = getattr(HintSource, method)
-    return [(index, source) for index, source in enumerate(sources) if getattr(type(source), method) is not default]
+    methods = [getattr(source, method) for source in sources]
+    return [(index, bound) for index, bound in enumerate(methods) if bound.__func__ is not default]
 
 
 @cache

@@ -50,4 +50,5 @@ def likeliest(trees: Sequence[HintTree], min_probability: float = MIN_PROBABILIT
         needed = min_probability / -negated
         for probability, token in children(node, needed, branching):
             if probability >= needed:
-                heappush(frontier, (negated * min(probability, _MAX_PROBABILITY), index, token, row, depth + 1))
+                capped = probability if probability < _MAX_PROBABILITY else _MAX_PROBABILITY
+                heappush(frontier, (negated * capped, index, token, row, depth + 1))

@@ -5,35 +5,33 @@ forecast of its own therefore borrows that of a text which ends alike.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+
+from sqs_core.wire.messages import MAX_VOCABULARY
 
 _PRIOR_HITS = 8.0  # The weight of what is assumed of a draft before it has a record.
 _DECAY = 0.98  # How much of that record survives each scored token.
-_ANY = -1  # In place of a position or a token.
 
-Ending = tuple[int, int]
+Ending = int
 
 
-@dataclass(slots=True)
 class Trust:
-    """Hits seen over the hits that a draft's probabilities promised."""
+    """Its `value` is the hits seen over the hits that a draft's probabilities promised."""
 
-    prior: float
-    hits: float = 0.0
-    promised: float = 0.0
+    __slots__ = "_hits", "_prior", "_promised", "value"
 
-    @property
-    def value(self) -> float:
-        return (self.hits + self.prior * _PRIOR_HITS) / (self.promised + _PRIOR_HITS)
+    def __init__(self, prior: float) -> None:
+        self.value = self._prior = prior
+        self._hits = self._promised = 0.0
 
     def score(self, probabilities: Mapping[int, float], token: int) -> None:
-        self.hits = self.hits * _DECAY + (token in probabilities)
-        self.promised = self.promised * _DECAY + sum(probabilities.values())
+        self._hits = self._hits * _DECAY + (token in probabilities)
+        self._promised = self._promised * _DECAY + sum(probabilities.values())
+        self.value = (self._hits + self._prior * _PRIOR_HITS) / (self._promised + _PRIOR_HITS)
 
 
 def endings(length: int, last: int) -> tuple[Ending, Ending, Ending]:
-    """The ways in which two texts can end alike, the closest first."""
-    return (length, last), (_ANY, last), (length, _ANY)
+    """The ways to end alike, the closest first: in length and last token, in that token, in length."""
+    return length * MAX_VOCABULARY + last, last, -length
 
 
 def borrowed_trust() -> tuple[Trust, Trust, Trust]:

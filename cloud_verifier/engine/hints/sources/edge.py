@@ -2,15 +2,16 @@
 
 from collections import deque
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from cloud_verifier.engine.hints.memory import ScopeMemory
-from cloud_verifier.engine.hints.source import Forecast, HintSource, Prefix, RowTop
+from cloud_verifier.engine.hints.source import Forecast, HintSource, Prefix
 from cloud_verifier.engine.hints.trust import Ending, Trust, borrowed_trust, endings
 from sqs_core.wire.messages import CONFIDENCES, HINT_MEMORY, Hints, Open, Prediction, Source
 
 
-class _Hinted(NamedTuple):
+@dataclass(slots=True)
+class _Hinted:
     prefix_hash: int  # Of the tokens since the request opened, so hints find their place however late they come.
     length: int
     token: int
@@ -38,7 +39,9 @@ class EdgeHints(HintSource):
         return hash((state, prefix.tail[0]))
 
     def forecast(self, state: int, prefix: Prefix) -> Forecast | None:
-        if self._next and (found := self._find(state, prefix.length, prefix.tail[0])):
+        if probabilities := self._next.get(state):
+            return probabilities, self._trust.value
+        if self._alike and (found := self._borrow(prefix.length, prefix.tail[0])):
             probabilities, trust = found
             return probabilities, trust.value
         return None
@@ -46,6 +49,7 @@ class EdgeHints(HintSource):
     def take(self, message: Hints | Prediction) -> None:
         if not isinstance(message, Hints):
             return
+        self.learn(0)
         held = self._held
         behind = (self._committed[-1].length - message.anchor) % 256
         anchor = self._committed[-1 - behind] if behind < len(self._committed) else None
@@ -62,25 +66,22 @@ class EdgeHints(HintSource):
                 held.append((parent, self._store(parent, hint.token, (hint.confidence + 0.5) / CONFIDENCES)))
             self._received += 1
 
-    def commit(self, tokens: Sequence[int], tops: Sequence[RowTop]) -> None:
+    def learn(self, max_tokens: int) -> None:
         """Every hint at a committed position is scored, whether or not a pass ran it."""
-        prefix_hash, length, last, _ = self._committed[-1]
-        for token in tokens:
-            if self._next and (found := self._find(prefix_hash, length, last)):
-                probabilities, trust = found
-                trust.score(probabilities, token)
-            prefix_hash = hash((prefix_hash, token))
-            length += 1
-            last = token
-            self._committed.append(_Hinted(prefix_hash, length, token))
+        last = self._committed[-1]
+        for token in self.text[last.length :]:
+            if probabilities := self._next.get(last.prefix_hash):
+                self._trust.score(probabilities, token)
+            elif self._alike and (found := self._borrow(last.length, last.token)):
+                borrowed, trust = found
+                trust.score(borrowed, token)
+            last = _Hinted(hash((last.prefix_hash, token)), last.length + 1, token)
+            self._committed.append(last)
 
-    def _find(self, prefix_hash: int, length: int, last: int) -> tuple[Mapping[int, float], Trust] | None:
-        if probabilities := self._next.get(prefix_hash):
-            return probabilities, self._trust
-        if self._alike:
-            for ending, trust in zip(endings(length, last), self._borrowed_trust, strict=True):
-                if (other := self._alike.get(ending)) and (probabilities := self._next.get(other.prefix_hash)):
-                    return probabilities, trust
+    def _borrow(self, length: int, last: int) -> tuple[Mapping[int, float], Trust] | None:
+        for closeness, ending in enumerate(endings(length, last)):
+            if (other := self._alike.get(ending)) and (probabilities := self._next.get(other.prefix_hash)):
+                return probabilities, self._borrowed_trust[closeness]
         return None
 
     def _store(self, parent: _Hinted, token: int, probability: float) -> _Hinted:

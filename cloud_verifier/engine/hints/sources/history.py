@@ -48,7 +48,9 @@ class HistoryHints(HintSource):
         if previous.length and tokens[previous.position] == prefix.tail[0]:
             return tokens, Match(previous.position + 1, previous.length + 1)
         index = self.memory.table(History).index
-        return (index.tokens, Match(*index.find(prefix.tail))) if index else self.start
+        if index and (found := index.find(prefix.tail)) != (0, 0):
+            return index.tokens, Match(*found)
+        return self.start
 
     def evidence(self, state: _HistoryMatch, prefix: Prefix, min_probability: float, weak: bool) -> Iterable[Evidence]:
         tokens, match = state

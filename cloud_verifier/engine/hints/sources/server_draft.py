@@ -101,7 +101,7 @@ class ServerDraftHints(HintSource):
             self._lent.clear()
 
     def _borrow(self, length: int, last: int) -> tuple[Mapping[int, float], Trust] | None:
-        for ending, trust in zip(endings(length, last), self.record.borrowed_trust, strict=True):
+        for closeness, ending in enumerate(endings(length, last)):
             if probabilities := self._lent.get(ending):
-                return probabilities, trust
+                return probabilities, self.record.borrowed_trust[closeness]
         return None
