@@ -54,6 +54,7 @@ class Rows:
     proposals: Sequence[Proposal] = ()  # For the first scored rows of a round, the drafted token that each judges.
     mask: NDArray[np.int32] | None = None  # [scored, vocabulary / 32]. Token t may be drawn if bit t % 32 is set.
     top: int = 0  # How many of each scored row's likeliest tokens to report. A backend may report fewer, or none.
+    normalised: bool = True  # If not, a row's top may have any constant added to its log-probabilities.
 
     @property
     def scored(self) -> int:

@@ -145,7 +145,9 @@ class Request:
             strategy.score(rows)
             if strategy.masked:
                 rows.mask = strategy.masked.masks[: rows.scored]
-            if opening.logprobs is not None:
+            if opening.logprobs is None:
+                rows.normalised = False
+            else:
                 rows.top = max(opening.logprobs, 1)
         return rows
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable
 from enum import IntEnum
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,9 +15,11 @@ MULTIPLIERS = 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
 _MASK = 2**64 - 1
 _HIGH_HASH = np.uint64(2**64 - 2**56)  # One id in 256 has a hash this high.
 _HIGH_NOISE = 5.55  # The noise of all the others is below this.
-_BLOCK = 16384  # Ids hashed at a time, so that the work stays in the processor's cache.
+_BLOCK = 24576  # Ids hashed at a time, so that the work stays in the processor's cache.
 _KEY_BLOCK = 256
-_STEPS = np.arange(1, _BLOCK + 1, dtype=np.uint64) * np.uint64(GAMMA)
+_GAMMA = np.uint64(GAMMA)
+_STEPS = np.arange(1, _BLOCK + 1, dtype=np.uint64) * _GAMMA
+_ROUNDS = [(np.uint64(shift), np.uint64(multiplier)) for shift, multiplier in zip((30, 27), MULTIPLIERS, strict=True)]
 
 
 class Purpose(IntEnum):
@@ -87,7 +90,7 @@ def draw(weights: Floats, key: int, ids: Ids | None = None) -> int:
     live = weights > weights.max() * 1e-18
     if ids is None and np.count_nonzero(live) > _BLOCK:
         with np.errstate(divide="ignore"):
-            winner, least = _best_of_high_noise(key, weights, lambda some: np.log(some, dtype=np.float64))
+            winner, least = _best_of_high_noise(key, weights, int(weights.argmax()), partial(np.log, dtype=np.float64))
         live &= weights >= math.exp(least)
         live[winner] = True
     places = np.flatnonzero(live)
@@ -97,42 +100,46 @@ def draw(weights: Floats, key: int, ids: Ids | None = None) -> int:
 
 def draw_from_logits(logits: Floats, temperature: float, key: int) -> int:
     """`draw` from softmax(logits / temperature), without working that out. The largest logit must be finite."""
-    best = float(logits.max())
+    peak = logits.item(best := int(logits.argmax()))
 
     def log_weights(some: Floats) -> Floats:
-        return (some.astype(np.float64) - best) / temperature
+        return (some.astype(np.float64) - peak) / temperature
 
-    winner, least = _best_of_high_noise(key, logits, log_weights)
-    live = logits >= best + temperature * least
+    winner, least = _best_of_high_noise(key, logits, best, log_weights)
+    live = logits >= peak + temperature * least
     live[winner] = True
     ids = np.flatnonzero(live)
     return int(ids[(log_weights(logits[ids]) + gumbel(key, ids)).argmax()])
 
 
-def _best_of_high_noise(key: int, values: Floats, log_weights: Callable[[Floats], Floats]) -> tuple[int, float]:
+def _best_of_high_noise(key: int, values: Floats, best: int, log_weights: Callable[[Floats], Floats]) -> tuple[int, float]:
     """Only an id with high noise or a high weight can win, so most need no logarithm.
 
-    Return the winner among the ids with high noise and the largest value, and the least ln weight that could beat it.
+    Return the winner among the ids with high noise and `best`, and the least ln weight that could beat it.
     """
-    found = [values.argmax(0, keepdims=True)]
+    high = np.empty(len(values), np.bool_)
+    scratch = np.empty((2, _BLOCK), np.uint64)
     for first in range(0, len(values), _BLOCK):
-        z = _STEPS[: len(values) - first] + np.uint64(key + first * GAMMA & _MASK)
-        found.append(first + np.flatnonzero(_scramble(z) >= _HIGH_HASH))
-    ids = np.concatenate(found)
+        z, spare = scratch[:, : len(values) - first]
+        np.add(_STEPS[: len(z)], np.uint64(key + first * GAMMA & _MASK), out=z)
+        np.greater_equal(_scramble(z, spare), _HIGH_HASH, out=high[first : first + _BLOCK])
+    high[best] = True
+    ids = np.flatnonzero(high)
     scores = log_weights(values[ids]) + gumbel(key, ids)
     return int(ids[scores.argmax()]), float(scores.max()) - _HIGH_NOISE
 
 
 def _hashes(key: int | NDArray[np.uint64], counters: Ids) -> NDArray[np.uint64]:
     """mix(key + (counter + 1)·γ) for each counter."""
-    z = _scramble((counters.astype(np.uint64) + np.uint64(1)) * np.uint64(GAMMA) + np.uint64(key))
+    z = (counters.astype(np.uint64) + np.uint64(1)) * _GAMMA + np.uint64(key)
+    _scramble(z, np.empty_like(z))
     z ^= z >> np.uint64(31)
     return z
 
 
-def _scramble(z: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def _scramble(z: NDArray[np.uint64], spare: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """`mix` in place, less its last step, which leaves the high bits as they are."""
-    for shift, multiplier in zip((30, 27), MULTIPLIERS, strict=True):
-        z ^= z >> np.uint64(shift)
-        z *= np.uint64(multiplier)
+    for shift, multiplier in _ROUNDS:
+        z ^= np.right_shift(z, shift, out=spare)
+        z *= multiplier
     return z

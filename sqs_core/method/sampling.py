@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
 from sqs_core.errors import ModelError, check_range
 
@@ -14,6 +14,7 @@ Floats = NDArray[np.floating[Any]]
 Ids = NDArray[np.intp]
 
 MAX_BIASES = 1024
+_GROUP = 64  # Values that one maximum stands for, in a search for the largest.
 NOT_FINITE = "the model gave NaN or infinite logits: its weights are damaged, or its precision is too low"
 
 
@@ -50,15 +51,17 @@ class Sampling:
         return self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
 
 
-def penalise(logits: Floats, sampling: Sampling, history: Sequence[int], prompt_length: int) -> Floats:
-    """Apply the bias and the penalties. `history` is every token before this position."""
+def penalise(
+    logits: Floats, sampling: Sampling, history: Sequence[int], prompt_length: int, dtype: DTypeLike | None = None
+) -> Floats:
+    """Apply the bias and the penalties, in `dtype`. `history` is every token before this position."""
     if not (sampling.uses_history or sampling.logit_bias):
         return logits
-    logits = logits.copy()
+    logits = np.array(logits, dtype)
     for token, bias in sampling.logit_bias:
         logits[token] += bias
     if (penalty := sampling.repetition_penalty) != 1:
-        seen = np.unique(np.array(history, np.intp))
+        seen = np.array(history, np.intp)  # A token that recurs is given the same value again.
         logits[seen] = np.where(logits[seen] < 0, logits[seen] * penalty, logits[seen] / penalty)
     written, counts = np.unique(np.array(history[prompt_length:], np.intp), return_counts=True)
     logits[written] -= sampling.presence_penalty + sampling.frequency_penalty * counts
@@ -92,6 +95,17 @@ def distribution(logits: Floats, sampling: Sampling) -> Floats:
 
 def largest(values: Floats, count: int, above: float = 0) -> Ids:
     """The indices of the `count` largest values that exceed `above`, largest first, ties to the lower index."""
-    least = np.partition(values, -count)[-count] if count < len(values) else above
-    indices = np.flatnonzero(values >= least if least > above else values > above)
+    indices = among_largest(values, count, above)
     return indices[np.argsort(-values[indices], kind="stable")[:count]]
+
+
+def among_largest(values: Floats, count: int, above: float) -> Ids:
+    """In order, the indices of the values that exceed `above` and are no less than the `count`th largest."""
+    least = above
+    if (groups := len(values) // _GROUP) > count:  # So many groups' maxima reach this, and so at least as many values.
+        least = np.partition(values[: groups * _GROUP].reshape(_GROUP, groups).max(axis=0), -count)[-count]
+    indices = np.flatnonzero(values >= least if least > above else values > above)
+    if len(indices) <= count:
+        return indices
+    some = values[indices]
+    return indices[some >= np.partition(some, -count)[-count]]

@@ -9,7 +9,7 @@ from cloud_verifier.backends import Rows
 from sqs_core.errors import ModelError
 from sqs_core.grammar import apply_mask
 from sqs_core.method import noise, verify
-from sqs_core.method.sampling import NOT_FINITE, Floats, Ids, Sampling, distribution, largest, penalise
+from sqs_core.method.sampling import NOT_FINITE, Floats, Ids, Sampling, among_largest, distribution, largest, penalise
 
 
 class LogitDraws:
@@ -32,7 +32,7 @@ class LogitDraws:
 
     def top(self, row: int) -> tuple[Ids, Floats]:
         logits = self._logits[row]
-        log_total = self._log_total(row)
+        log_total = self._log_total(row) if self._rows.normalised else _peak(logits)
         ids = largest(logits, self._rows.top, above=-math.inf)
         return ids, logits[ids].astype(np.float64) - log_total
 
@@ -48,7 +48,7 @@ class LogitDraws:
         if row not in self._log_totals:
             logits = self._logits[row]
             peak = _peak(logits)
-            self._log_totals[row] = peak + math.log(np.exp(logits - peak).sum())  # float64 would be far slower.
+            self._log_totals[row] = peak + math.log(_weights(logits, peak, 1).sum())
         return self._log_totals[row]
 
     def _adjusted(self, row: int) -> Floats:
@@ -57,7 +57,7 @@ class LogitDraws:
         logits: Floats = self._logits[row]
         if rows.sampling.uses_history or rows.sampling.logit_bias:
             history = [*rows.text[: rows.root + 1], *rows.guesses_to(row)] if rows.sampling.uses_history else []
-            logits = penalise(logits.astype(np.float64), rows.sampling, history, rows.prompt_length)
+            logits = penalise(logits, rows.sampling, history, rows.prompt_length, np.float64)
         if rows.mask is not None:
             logits = apply_mask(logits, rows.mask[row])
         return logits
@@ -70,19 +70,28 @@ def _draw(logits: Floats, sampling: Sampling, key: int) -> int:
         return int(logits.argmax())
     temperature = max(sampling.temperature, 1e-30)
     if 0 < sampling.top_k < len(logits):
-        ids = np.flatnonzero(logits >= np.partition(logits, -sampling.top_k)[-sampling.top_k])
+        ids = among_largest(logits, sampling.top_k, above=-math.inf)
     elif sampling.top_p < 1:
-        weights = np.subtract(logits, peak, dtype=np.float64)
-        weights /= temperature
-        total = np.exp(weights, out=weights).sum()
-        # All the lighter tokens together weigh less than what top-p cuts.
-        ids = np.flatnonzero(weights >= min(1, (1 - sampling.top_p) * total / len(logits)))
-        sampling = replace(sampling, top_p=min(1, sampling.top_p * total / weights[ids].sum()))
+        weights = _weights(logits, peak, temperature)
+        # All the lighter tokens together weigh less than what top-p cuts, so float32 is enough for their sum.
+        ids = np.flatnonzero(weights >= min(1, 0.99 * (1 - sampling.top_p) * float(weights.sum()) / len(logits)))
+        weights[ids] = 0
+        heavy = np.exp((logits[ids].astype(np.float64) - peak) / temperature).sum()
+        sampling = replace(sampling, top_p=min(1, sampling.top_p * (1 + float(weights.sum()) / heavy)))
     elif sampling.min_p > 0:
         ids = np.flatnonzero(logits >= peak + temperature * (math.log(sampling.min_p) - 1))
     else:
         return noise.draw_from_logits(logits, temperature, key)
     return noise.draw(distribution(logits[ids].astype(np.float64), sampling), key, ids)
+
+
+def _weights(logits: Floats, peak: float, temperature: float) -> Floats:
+    """exp((logits − peak) / temperature) in float32, which is several times quicker than float64."""
+    weights: Floats = (logits - peak).astype(np.float32, copy=False)
+    with np.errstate(over="ignore"):
+        weights /= temperature
+    np.exp(weights, out=weights)
+    return weights
 
 
 def _peak(logits: Floats) -> float:
