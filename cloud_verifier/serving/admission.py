@@ -1,16 +1,40 @@
-"""Counts the open sockets, and decides whether another socket or request may come in."""
+"""Counts the open sockets, and decides whether another may come in."""
 
 import asyncio
+import logging
+import sys
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from cloud_verifier.serving.conversation import Conversation
 from cloud_verifier.serving.limits import Limits
 from sqs_core.plumbing.web.access import RefusedError
 
+_log = logging.getLogger(__name__)
+
+_OTHER_FILES = 256  # Weights, pipes, logs, and sockets that are closing or only ask for a route.
 # A first Open arrives a round trip after its handshake. Without this grace, new sockets would evict each other.
 _FIRST_OPEN_GRACE_S = 2.0
+
+
+def allow_sockets(wanted: int) -> int:
+    """Raise this process's limit on open files, which is often 1,024. Return how many sockets it then has room for."""
+    if sys.platform == "win32":
+        return wanted
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = wanted + _OTHER_FILES
+    if soft == resource.RLIM_INFINITY or soft >= needed:
+        return wanted
+    with suppress(ValueError, OSError):  # macOS has a ceiling below the hard limit that it states.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (needed if hard == resource.RLIM_INFINITY else hard, hard))
+    files, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if (allowed := min(wanted, max(files - _OTHER_FILES, files // 2))) < wanted:
+        fields = {"connections": allowed, "open_files": files}
+        _log.warning("connections cut to fit the limit on open files: raise `ulimit -n`", extra={"fields": fields})
+    return allowed
 
 
 class Admission:
@@ -24,18 +48,14 @@ class Admission:
     def idle_sockets(self) -> int:
         return sum(conversation.idle for conversation in self._open)
 
-    def check_key(self, owner: int) -> None:
-        limit = self._limits.requests_per_key
-        if sum(each.owner == owner and each.has_request for each in self._conversations) >= limit:
-            raise RefusedError(429, f"this key is at its limit of {limit} requests at once")
-
     @contextmanager
     def hold_slot(self, conversation: Conversation, now: float) -> Iterator[None]:
         """Hold a slot for a new socket. If none is free, close the socket that has been idle longest."""
-        full = len(self._open) >= self._limits.connections
+        limit = self._limits.connections
+        full = len(self._conversations) >= limit and len(self._open) >= limit
         oldest = self._longest_idle(now) if full else None
         if full and not oldest:
-            raise RefusedError(503, f"the verifier is at its limit of {self._limits.connections} connections")
+            raise RefusedError(503, f"the verifier is at its limit of {limit} connections")
         if oldest:
             oldest.close_when_idle()
         self._conversations.add(conversation)

@@ -3,8 +3,7 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 
 from aiohttp import WSCloseCode, WSMsgType, web
 
@@ -16,6 +15,7 @@ from sqs_core.wire.errors import Code, ProtocolError, malformed
 
 _SHARE = 0.5  # Of the loop's time.
 _BURST_S = 0.2
+_EARLY_S = 0.05  # A timer may fire before its time by the clock's resolution, which is less than this.
 
 
 class Throttle:
@@ -24,16 +24,13 @@ class Throttle:
     def __init__(self) -> None:
         self._paid_until = defaultdict[int, float](float)
 
-    @asynccontextmanager
-    async def metered(self, owner: int) -> AsyncIterator[None]:
-        """Wait until the key is within its share of time, then charge it for the block, which must not await."""
+    async def admit(self, owner: int) -> None:
+        """Wait until the key is within its share of time. Nothing may be awaited between this and `charge`."""
         while (debt := self._paid_until[owner] - time.monotonic() - _BURST_S) > 0:
             await asyncio.sleep(debt)
-        started = time.monotonic()
-        try:
-            yield
-        finally:
-            self._paid_until[owner] = max(self._paid_until[owner], started) + (time.monotonic() - started) / _SHARE
+
+    def charge(self, owner: int, seconds: float) -> None:
+        self._paid_until[owner] = max(self._paid_until[owner], time.monotonic() - seconds) + seconds / _SHARE
 
 
 class EdgeSocket(web.WebSocketResponse):
@@ -79,27 +76,37 @@ async def serve_socket(conversation: Conversation, socket: EdgeSocket, throttle:
 async def _read(conversation: Conversation, socket: EdgeSocket, throttle: Throttle) -> None:
     while (message := await socket.receive()).type in (WSMsgType.BINARY, WSMsgType.TEXT):
         now = time.monotonic()
-        async with throttle.metered(conversation.owner):
-            if message.type == WSMsgType.TEXT:
-                conversation.fail(malformed("frames must be binary"), now)
-            else:
-                conversation.receive(bytes(message.data), now)
+        await throttle.admit(conversation.owner)
+        started = time.thread_time()  # A wait for the engine's lock is not the key's doing.
+        if message.type == WSMsgType.TEXT:
+            conversation.fail(malformed("frames must be binary"), now)
+        else:
+            conversation.receive(bytes(message.data), now)
+        throttle.charge(conversation.owner, time.thread_time() - started)
         await asyncio.sleep(0)  # A flood of buffered frames must not hold the loop.
 
 
 async def _write(conversation: Conversation, socket: EdgeSocket) -> None:
     loop = asyncio.get_running_loop()
-    while True:
-        conversation.changed.clear()
-        conversation.expire(time.monotonic())
-        while frame := conversation.next_frame(time.monotonic()):
-            # An edge that stops reading stops answering pings too, so the heartbeat bounds this wait.
-            await socket.send_bytes(frame)
-        if conversation.over:
-            return
-        # A timer, since `wait_for` costs a task for each frame, and up to Python 3.11 can lose a cancel.
-        timer = loop.call_later(conversation.deadline - time.monotonic(), conversation.changed.set)
-        try:
+    # A timer, since `wait_for` costs a task for each frame, and up to Python 3.11 can lose a cancel.
+    timer = loop.call_later(0, conversation.changed.set)
+    due = 0.0
+    try:
+        while True:
+            conversation.changed.clear()
+            conversation.expire(now := time.monotonic())
+            while frame := conversation.next_frame(now):
+                # An edge that stops reading stops answering pings too, so the heartbeat bounds this wait.
+                await socket.send_bytes(frame)
+                now = time.monotonic()
+            if conversation.over:
+                return
+            if (
+                not now + _EARLY_S < due <= conversation.deadline
+            ):  # Each frame puts the deadline off, but not the timer.
+                timer.cancel()
+                due = conversation.deadline
+                timer = loop.call_later(due - now, conversation.changed.set)
             await conversation.changed.wait()
-        finally:
-            timer.cancel()
+    finally:
+        timer.cancel()

@@ -77,10 +77,6 @@ class Conversation:
         return self._closing and self.idle
 
     @property
-    def has_request(self) -> bool:
-        return self._live is not None
-
-    @property
     def deadline(self) -> float:
         """When to call `expire`."""
         return self.active_at + (self._limits.idle_socket_s if self.idle else self._limits.idle_s)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Limits:
-    connections: int = 512  # WebSockets open at once.
+    connections: int = 2048  # WebSockets open at once.
     requests_per_key: int = 256
     cache_bytes: int = 0  # The cap on KV memory. 0 leaves it to the backend.
     kept_caches: int = 64  # Of requests that have ended, for chats' next turns.

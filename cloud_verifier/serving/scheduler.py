@@ -3,9 +3,8 @@
 import asyncio
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from contextlib import contextmanager
 from functools import partial
 
 from cloud_verifier.backends import Backend
@@ -23,6 +22,32 @@ from sqs_core.wire.errors import Code, ProtocolError
 # A pass waits for the masks of quick grammars for up to this share of its own time, or this long if that is more.
 _MASK_WAIT_SHARE = 0.15
 _MASK_WAIT_S = 0.003
+
+
+class _DeviceTime:
+    """A worker's `OnDevice`. It counts the device's waits, and gives the event loop work once the device has some."""
+
+    def __init__(self, metrics: Metrics, follow_up: Callable[[list[asyncio.Event]], object]) -> None:
+        self.news: list[asyncio.Event] = []  # Of the requests that have something to send.
+        self.starts_pass = False
+        self.idle_since = time.perf_counter()
+        self._metrics = metrics
+        self._follow_up = follow_up
+
+    def announce(self) -> None:
+        if self.news or self.starts_pass:
+            news, self.news, self.starts_pass = self.news, [], False
+            self._follow_up(news)
+
+    def __call__(self) -> "_DeviceTime":
+        return self
+
+    def __enter__(self) -> None:
+        self._metrics.host_seconds.inc(time.perf_counter() - self.idle_since)
+        self.announce()
+
+    def __exit__(self, *_: object) -> None:
+        self.idle_since = time.perf_counter()
 
 
 class Scheduler:
@@ -65,6 +90,10 @@ class Scheduler:
             elif request.active:
                 request.take(message, now)
                 self._lock.notify_all()
+
+    def requests_of(self, key: int) -> int:
+        with self._lock:
+            return sum(request.scope.key == key for request in self._active)
 
     def wake(self) -> None:
         with self._lock:
@@ -116,49 +145,42 @@ class Scheduler:
         return min(self._engines, key=cost)
 
     def _work(self, engine: Engine, loop: asyncio.AbstractEventLoop) -> None:
-        to_notify: list[asyncio.Event] = []
-        host_since = time.perf_counter()  # When the device last ran out of work.
-
-        def notify() -> None:
-            if to_notify:
-                loop.call_soon_threadsafe(_set_all, to_notify.copy())
-                to_notify.clear()
-
-        @contextmanager
-        def on_device() -> Iterator[None]:
-            nonlocal host_since
-            started = time.perf_counter()
-            self._metrics.host_seconds.inc(started - host_since)
-            try:
-                notify()
-                with self._lock:
-                    engine.learn()
-                yield
-            finally:
-                host_since = time.perf_counter()
-
+        device = _DeviceTime(self._metrics, lambda news: loop.call_soon_threadsafe(self._follow_up, engine, news))
+        work: Plan | DraftStep | None = None
+        seconds = 0.0
         while not self._stopped:
-            with self._lock:
-                work = engine.plan_step(time.monotonic()) or self._plan_pass(engine, loop)
-                if work is None:
-                    notify()
-                    if not self._stopped:
-                        self._lock.wait(1)  # A request may be waiting for memory, which an idle one gives up in time.
-                    host_since = time.perf_counter()
-                    continue
-            started = time.perf_counter()
-            work.run(on_device)
-            seconds = time.perf_counter() - started
-            with self._lock:
+            with self._lock:  # Held from one plan's end to the next one's start, so that no frame comes between.
                 if isinstance(work, DraftStep):
                     engine.commit_step(work, time.monotonic())
-                else:
+                elif work:
                     engine.commit(work, seconds, time.monotonic())
-                    to_notify += self._take_news(work)
-                self._lock.notify_all()  # Another stage may be waiting for these requests.
+                    device.news += self._take_news(work)
+                if work:
+                    self._lock.notify_all()  # Another stage may be waiting for these requests.
+                work = engine.plan_step(time.monotonic()) or self._plan_pass(engine, loop)
+                if work is None:
+                    device.announce()
+                    if not self._stopped:
+                        self._lock.wait(1)  # A request may be waiting for memory, which an idle one gives up in time.
+                    device.idle_since = time.perf_counter()
+                    continue
+            device.starts_pass = isinstance(work, Plan)
+            started = time.perf_counter()
+            work.run(device)
+            seconds = time.perf_counter() - started
             if work.batch:
                 metrics = self._metrics
                 (metrics.step_seconds if isinstance(work, DraftStep) else metrics.pass_seconds).observe(seconds)
+
+    def _follow_up(self, engine: Engine, news: list[asyncio.Event]) -> None:
+        """On the event loop, while the model runs. The replies that `news` wakes leave before the engine learns."""
+        for event in news:
+            event.set()
+        asyncio.get_running_loop().call_soon(self._learn, engine)
+
+    def _learn(self, engine: Engine) -> None:
+        with self._lock:
+            engine.learn()
 
     def _plan_pass(self, engine: Engine, loop: asyncio.AbstractEventLoop) -> Plan | None:
         """It gives None only if nothing has changed since the engine was asked, so that the caller may wait."""
@@ -198,8 +220,3 @@ class Scheduler:
             quick = request.mask_seconds is not None and request in awaited
             self._mask_pool.submit(job, partial(done, request), quick=quick)
         self._lock.wait_for(lambda: not awaited, wait_s)
-
-
-def _set_all(events: list[asyncio.Event]) -> None:
-    for event in events:
-        event.set()

@@ -21,7 +21,7 @@ from cloud_verifier.engine.caches import Caches, Scope
 from cloud_verifier.engine.costs import DraftCosts, PassCosts
 from cloud_verifier.engine.engine import Engine
 from cloud_verifier.engine.hints.memory import HintMemory
-from cloud_verifier.serving.admission import Admission
+from cloud_verifier.serving.admission import Admission, allow_sockets
 from cloud_verifier.serving.calibration import calibrate, calibrate_draft
 from cloud_verifier.serving.connection import EdgeSocket, Throttle, serve_socket
 from cloud_verifier.serving.conversation import Conversation, Shared
@@ -74,7 +74,7 @@ class Verifier:
         make_engine: Callable[..., Engine] = Engine,
     ) -> None:
         self._make_engine = make_engine
-        self._limits = limits
+        self._limits = limits = replace(limits, connections=allow_sockets(limits.connections))
         self.keys = keys or Keys()
         self._no_auth = no_auth
         self._metrics = Metrics()
@@ -221,10 +221,11 @@ class Verifier:
     def _check_open(self, owner: int) -> None:
         """Repeat the handshake's checks at each Open, since a socket carries many requests."""
         try:
-            self._serving()
+            scheduler = self._serving().shared.scheduler
             if self.keys and owner not in self.keys:  # UNAVAILABLE closes the socket, and the next one gets a 401.
                 raise RefusedError(401, "the API key has been removed")
-            self._admission.check_key(owner)
+            if scheduler.requests_of(owner) >= (limit := self._limits.requests_per_key):
+                raise RefusedError(429, f"this key is at its limit of {limit} requests at once")
         except RefusedError as error:
             code = Code.OVERLOADED if error.status == 429 else Code.UNAVAILABLE
             raise ProtocolError(code, str(error), retry_after=1) from None

@@ -16,6 +16,9 @@ from sqs_core.plumbing.web.listening import listening, stop_signals
 
 _log = logging.getLogger(__name__)
 
+# A full batch makes thousands of small objects between two passes, and frees them with no help from the collector.
+_GC_THRESHOLD = 50_000
+
 
 def tls_context(certificate: Path | None, key: Path | None) -> ssl.SSLContext | None:
     if certificate is None:
@@ -49,6 +52,7 @@ async def serve(
             os._exit(130)  # A thread that is downloading or exporting cannot be interrupted, and loses nothing.
         info = loading.result()
         gc.freeze()  # Otherwise a full collection walks all that torch has imported, in the middle of a pass.
+        gc.set_threshold(_GC_THRESHOLD)
         facts = {"url": url, "precision": info.precision, "runtime": info.runtime, "context": info.context_length}
         _log.info("ready", extra={"fields": facts | ({"draft": info.draft} if info.draft else {})})
         await asyncio.wait([stopping, asyncio.create_task(verifier.watch())], return_when=asyncio.FIRST_COMPLETED)

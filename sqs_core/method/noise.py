@@ -112,7 +112,9 @@ def draw_from_logits(logits: Floats, temperature: float, key: int) -> int:
     return int(ids[(log_weights(logits[ids]) + gumbel(key, ids)).argmax()])
 
 
-def _best_of_high_noise(key: int, values: Floats, best: int, log_weights: Callable[[Floats], Floats]) -> tuple[int, float]:
+def _best_of_high_noise(
+    key: int, values: Floats, best: int, log_weights: Callable[[Floats], Floats]
+) -> tuple[int, float]:
     """Only an id with high noise or a high weight can win, so most need no logarithm.
 
     Return the winner among the ids with high noise and `best`, and the least ln weight that could beat it.

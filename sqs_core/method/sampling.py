@@ -105,7 +105,7 @@ def among_largest(values: Floats, count: int, above: float) -> Ids:
     if (groups := len(values) // _GROUP) > count:  # So many groups' maxima reach this, and so at least as many values.
         least = np.partition(values[: groups * _GROUP].reshape(_GROUP, groups).max(axis=0), -count)[-count]
     indices = np.flatnonzero(values >= least if least > above else values > above)
-    if len(indices) <= count:
-        return indices
-    some = values[indices]
-    return indices[some >= np.partition(some, -count)[-count]]
+    if len(indices) > count:
+        some = values[indices]
+        indices = indices[some >= np.partition(some, -count)[-count]]
+    return indices

@@ -1,6 +1,5 @@
 import asyncio
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -154,9 +153,9 @@ def test_one_keys_frames_wait_and_anothers_do_not():
         throttle, served = Throttle(), []
 
         async def decode(owner, seconds):
-            async with throttle.metered(owner):
-                served.append(owner)
-                time.sleep(seconds)
+            await throttle.admit(owner)
+            served.append(owner)
+            throttle.charge(owner, seconds)
 
         await asyncio.gather(decode(1, 0.5), decode(1, 0), decode(2, 0))
         return served

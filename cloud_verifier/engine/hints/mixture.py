@@ -121,7 +121,7 @@ class Mixture:
     def _child(self, parent: _HintNode, token: int) -> _HintNode:
         if (node := parent.children.get(token)) is None:
             states = parent.states.copy()
-            node = parent.children[token] = _HintNode((token,) + parent.tail[:-1], parent.length + 1, states, {})
+            node = parent.children[token] = _HintNode((token, *parent.tail[:-1]), parent.length + 1, states, {})
             for index, follow in self._follows:
                 states[index] = follow(states[index], node)
         return node

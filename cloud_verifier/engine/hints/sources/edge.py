@@ -42,8 +42,8 @@ class EdgeHints(HintSource):
         if probabilities := self._next.get(state):
             return probabilities, self._trust.value
         if self._alike and (found := self._borrow(prefix.length, prefix.tail[0])):
-            probabilities, trust = found
-            return probabilities, trust.value
+            borrowed, trust = found
+            return borrowed, trust.value
         return None
 
     def take(self, message: Hints | Prediction) -> None:
