@@ -1,11 +1,12 @@
 """What every dialect's reply is made from: one stream of pieces, for one choice after another."""
 
 import json
+import re
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple
+from typing import ClassVar, Generic, NamedTuple
 
 from edge_runtime.endpoint.bodies import B, JsonObject
 from edge_runtime.endpoint.errors import ErrorReply
@@ -46,6 +47,13 @@ class ChoiceState:
             self.result = piece.result
         self.fragments = list(self._fragments(piece))
 
+    def spoil_open_call(self) -> None:
+        """LangChain closes whatever JSON is left open, and would run half an edit. A stray bracket it cannot mend."""
+        if self._open:
+            sent = re.sub(r"\\.", "", "".join(each.arguments for each in self._open))
+            spoiler = ' "' * (sent.count('"') % 2) + "]" * (sent.count("[") + 1)  # The space is for a last backslash.
+            self.fragments.append(self._fragment(self._open[0].id, self._open[0].name, spoiler, is_last=False))
+
     def _fragments(self, piece: Piece) -> Iterator[CallFragment]:
         """Whether or not a call streamed, its last fragment is whatever has not been sent of it."""
         for call in piece.tool_calls:
@@ -67,6 +75,8 @@ class ChoiceState:
 class Reply(ABC, Generic[B]):
     """`events`, `end` and `fail` return server-sent events. If the body asks for no stream, `whole` is sent instead."""
 
+    spoils_cut_calls: ClassVar[bool] = True
+
     body: B
     options: JsonObject
     record: RequestRecord
@@ -83,6 +93,8 @@ class Reply(ABC, Generic[B]):
     def add(self, piece: Piece) -> str:
         choice = self.choices[-1]
         choice.take(piece)
+        if piece.result and self.spoils_cut_calls:
+            choice.spoil_open_call()
         events = self.events(choice, piece)
         choice.begun |= bool(events)
         return events

@@ -3,9 +3,12 @@
 import json
 import threading
 import urllib.request
+from functools import reduce
+from operator import add
 
 import openai
 import pytest
+from langchain_openai import ChatOpenAI
 
 from edge_runtime.endpoint import store, streams
 from edge_runtime.endpoint.bodies import parse
@@ -79,6 +82,21 @@ def test_a_call_that_is_cut_off_is_never_closed(target, route, missing):
     assert fragments(events) and not closes_a_call(events)
     with pytest.raises(json.JSONDecodeError):
         json.loads("".join(fragments(events)))
+
+
+@pytest.mark.parametrize("as_responses", [False, True])
+def test_langchain_cannot_mend_a_call_wherever_it_was_cut_off(target, as_responses):
+    start = '<tool_call>\n{"name": "write", "arguments": {'
+    target.script = start + r'"a": [["\\\"[", 1]]}}' + "\n</tool_call>"
+    settings = {"base_url": f"{target.url}/v1", "api_key": KEYS[0], "use_responses_api": as_responses}
+    invalid = 0
+    for length in range(len(QWEN.words.encode(start).ids), len(QWEN.words.encode(target.script).ids) - 2):
+        message = reduce(
+            add, ChatOpenAI(**settings, model="m", max_tokens=length).bind_tools([{"name": "write"}]).stream("Hi")
+        )
+        assert not message.tool_calls, length
+        invalid += len(message.invalid_tool_calls)
+    assert invalid > 15
 
 
 @pytest.mark.parametrize(

@@ -166,6 +166,7 @@ def test_either_header_may_hold_the_key(target):
         ({"tools": [{"type": "bash_20250124", "name": "bash"}]}, "tools[0].type cannot be 'bash_20250124'"),
         ({"tools": [{"name": "read"}]}, "tools[0].input_schema is required"),
         ({"context_management": {"edits": [{"type": "compact_20260112"}]}}, "context_management is not supported"),
+        ({"tool_choice": {"type": "tool"}}, "tool_choice.name is required"),
         ({"container": "a"}, "container is not supported"),
         ({"temperature": -1}, "temperature"),
         ({"scheme": "os:abort"}, "scheme"),
@@ -181,6 +182,19 @@ def test_a_refusal_names_its_field_in_that_apis_shape(target, route, fields, wor
 def test_the_anthropic_packages_runner_goes_on_without_a_thread(target):
     target.script = "Yes."
     assert anthropic_at(target.url).beta.messages.tool_runner(**ASK, tools=[]).until_done().content[0].text == "Yes."
+
+
+def test_the_anthropic_packages_runner_does_not_run_a_call_that_was_cut_off(target):
+    ran = []
+
+    @anthropic.beta_tool
+    def write(path: str, text: str = "") -> str:
+        """Write a file."""
+        return ran.append(path) or "Done."
+
+    target.script = tool_call("write", path="a", text="x" * 600)
+    runner = anthropic_at(target.url).beta.messages.tool_runner(**ASK, tools=[write], stream=True, max_iterations=2)
+    assert runner.until_done().stop_reason == "max_tokens" and not ran
 
 
 def test_a_prompt_that_is_too_long_is_still_counted_and_is_refused_in_the_words_that_agents_know(real):

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass, field
+from itertools import takewhile
 from typing import Literal
 
 from edge_runtime.endpoint.bodies import B, JsonObject
@@ -24,15 +25,15 @@ class BlockReply(Reply[B]):
     def events(self, choice: ChoiceState, piece: Piece) -> str:
         if not self._event_count and self.body.stream:
             self._start()
-        for fragment in choice.fragments:
-            if not fragment.is_first:
-                self._write_call(fragment)
+        continuing = list(takewhile(lambda fragment: not fragment.is_first, choice.fragments))
+        for fragment in continuing:
+            self._write_call(fragment)
         self._write("reasoning", piece.reasoning)
         self._write("text", piece.text)
-        for fragment in choice.fragments:
+        for fragment in choice.fragments[len(continuing) :]:
             if fragment.is_first:
                 self._begin("call", fragment)
-                self._write_call(fragment)
+            self._write_call(fragment)
         if result := piece.result:
             is_complete = result.finish_reason != "length"
             if is_complete and not (result.text or result.tool_calls):  # An agent would take no text as "go on".

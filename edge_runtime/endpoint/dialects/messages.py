@@ -148,6 +148,8 @@ class MessagesBody(Body):
 
     def generation(self) -> Generation:
         choice = self.tool_choice
+        if choice.type == "tool" and not choice.name:
+            raise FieldError("tool_choice.name", "is required", "missing_required_parameter")
         form = self.output_config.format or self.output_format
         configs = [self.output_config, *(each.output_config for each in self.messages)]
         effort = next((each.effort for each in reversed(configs) if each and each.effort), None)

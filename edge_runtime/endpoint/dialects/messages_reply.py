@@ -28,6 +28,8 @@ _SIGNATURE = "unsigned"  # Clients send back only the thinking that has one.
 
 @dataclass
 class MessagesReply(BlockReply[MessagesBody]):
+    spoils_cut_calls = False  # Anthropic's packages would raise, and their callers never see the stop_reason.
+
     _block: JsonObject = field(default_factory=dict)  # The one that is being written, as it began.
 
     def whole(self) -> JsonObject:
