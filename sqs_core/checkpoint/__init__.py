@@ -14,7 +14,7 @@ from sqs_core.checkpoint.config import quantisation, text_option
 from sqs_core.checkpoint.formats import Plain, open_format
 from sqs_core.checkpoint.source import find
 from sqs_core.checkpoint.weights import Weights
-from sqs_core.vocabulary import Vocabulary, added_tokens, fingerprint
+from sqs_core.vocabulary import Vocabulary
 
 _HALF_PRECISIONS = {"BF16": "bf16", "F16": "fp16"}
 
@@ -73,18 +73,4 @@ class Checkpoint:
     def tokenizer(self, width: int, *, trust_remote_code: bool = False) -> tuple[Tokenizer, Vocabulary]:
         """Return a tokenizer that needs no other file, and its vocabulary. The output layer has `width` rows."""
         text = self._format.text(width, trust_remote_code)
-        tokenizer = text.tokenizer
-        size = min(width, max(tokenizer.get_vocab().values()) + 1)
-        added = added_tokens(tokenizer)
-        probe = tokenizer.encode("a")
-        return tokenizer, Vocabulary(
-            size=size,
-            fingerprint=fingerprint(tokenizer, {token.id for token in added}),
-            added_tokens=added,
-            special_tokens=text.named,
-            start_tokens=tuple(probe.ids[: [*probe.special_tokens_mask, 0].index(0)]),
-            end_tokens=tuple(sorted({end for end in text.ends if 0 <= end < size})),
-            chat_template=text.templates.get("default") or None,
-            tool_template=text.templates.get("tool_use") or None,
-            response_template=text.response_template,
-        )
+        return text.tokenizer, text.vocabulary(width)

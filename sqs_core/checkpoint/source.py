@@ -121,6 +121,13 @@ def find(model: str, branch: str = "main") -> Location:
     return Location(model, snapshot.folder, snapshot)
 
 
+def names_gguf(model: str) -> bool:
+    """It asks the hub only about a name that says so."""
+    if source := find_local(model):
+        return source.is_gguf
+    return bool(_HUB_GGUF.fullmatch(model)) or ("gguf" in model.lower() and find(model).is_gguf)
+
+
 def stamp(source: Location) -> str:
     """Changes whenever the files of a model on this machine do, or those of its base. It reads no weights."""
     base = find_local(source.base()[0]) if source.is_adapter else None

@@ -10,6 +10,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from sqs_core.checkpoint.files import read_json, read_text
 from sqs_core.checkpoint.tokenizer_config import FAMILY_CLASSES, GPT2, QWEN2, TokenizerConfig
 from sqs_core.errors import ModelError
+from sqs_core.vocabulary import Vocabulary, added_tokens, fingerprint
 
 _log = logging.getLogger(__name__)
 
@@ -27,6 +28,24 @@ class TextSetup:
     ends: list[int]
     templates: dict[str, str]  # By name.
     response_template: str | None = None
+
+    def vocabulary(self, width: int) -> Vocabulary:
+        """For an output layer of `width` rows."""
+        tokenizer = self.tokenizer
+        size = min(width, max(tokenizer.get_vocab().values()) + 1)
+        added = added_tokens(tokenizer)
+        probe = tokenizer.encode("a")
+        return Vocabulary(
+            size=size,
+            fingerprint=fingerprint(tokenizer, {token.id for token in added}),
+            added_tokens=added,
+            special_tokens=self.named,
+            start_tokens=tuple(probe.ids[: [*probe.special_tokens_mask, 0].index(0)]),
+            end_tokens=tuple(sorted({end for end in self.ends if 0 <= end < size})),
+            chat_template=self.templates.get("default") or None,
+            tool_template=self.templates.get("tool_use") or None,
+            response_template=self.response_template,
+        )
 
 
 def read_tokenizer(folder: Path, settings: TokenizerConfig) -> Tokenizer | None:

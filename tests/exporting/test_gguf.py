@@ -98,7 +98,7 @@ def test_the_torch_backend_serves_it_with_its_template_and_end_tokens(pair, writ
 
 def with_tokens(pair, write, kinds, template=tiny.TEMPLATE, **metadata):
     """The tokenizer and vocabulary of a file whose tokens after the ordinary ones are `kinds`, a type for each."""
-    ordinary = ggufs.vocabulary(pair.source)["tokenizer.ggml.tokens"][: tiny.END]
+    ordinary = ggufs.vocabulary()["tokenizer.ggml.tokens"][: tiny.END]
     fields = {"tokens": [*ordinary, *kinds], "token_type": [NORMAL] * tiny.END + list(kinds.values()), **metadata}
     metadata = {f"tokenizer.ggml.{key}": value for key, value in fields.items()}
     return Checkpoint(str(write(metadata=metadata | {"tokenizer.chat_template": template}))).tokenizer(1000)
@@ -134,7 +134,7 @@ def test_a_text_ends_where_llama_cpp_ends_it(pair, write, ends, others, metadata
 
 def test_rows_with_no_token_are_padding(tmp_path):
     source = tiny.checkpoint(tmp_path / "model", vocab_size=tiny.SIZE + 1)
-    fields = ggufs.vocabulary(source)
+    fields = ggufs.vocabulary()
     fields["tokenizer.ggml.tokens"].append(f"[PAD{tiny.SIZE}]")
     fields["tokenizer.ggml.token_type"].append(5)
     assert tiny.bundle(ggufs.write(source, tmp_path / "m.gguf", metadata=fields)).manifest.vocabulary.size == tiny.SIZE
@@ -148,6 +148,9 @@ def test_rows_with_no_token_are_padding(tmp_path):
         ("llama-bpe", "WE|'LL| getX|(|123|45|);\n"),
         ("qwen2", "WE|'LL| getX|(|1|2|3|4|5|);\n"),
         ("gpt-4o", "WE'LL| get|X|(|123|45|);\n"),
+        ("qwen35", "WE|'LL| e\u0301x|(|1|2|);\n"),
+        ("deepseek-v3", "WE|'LL| getX|.size|(|123|45|);\n|a|你好"),
+        ("kimi-k2", "WE'LL| get|X|你好|(|123|45|);\n"),
         ("tekken", "WE|'LL| get|X|(|1|2|3|4|5|);\n"),
     ],
 )
@@ -174,6 +177,44 @@ def test_sentencepiece_merges_by_score_and_falls_back_to_bytes(write, prefix, st
     assert encoded.tokens == [*start, "bc", "▁", "ab", "<0xC3>", "<0xA9>", "<b>"]
     assert tokenizer.decode(encoded.ids) == "abc abé<b>"
     assert (vocabulary.start_tokens, vocabulary.end_tokens) == ((1,), (2,))
+
+
+def test_gemma_4_merges_whole_lines_and_always_has_a_start_token(write):
+    fields = {
+        "model": "gemma4",
+        "tokens": ["<bos>", "<turn|>", "<|tool_call>", "<0xC3>", "<0xA9>", "▁", "a", "b", "▁b", "a▁b"],
+        "token_type": [CONTROL, CONTROL, USER_DEFINED, 6, 6] + [NORMAL] * 5,
+        "merges": ["▁ b", "a ▁b"],
+        "bos_token_id": 0,
+        "eos_token_id": None,
+        "add_bos_token": False,
+    }
+    path = write(metadata={f"tokenizer.ggml.{key}": value for key, value in fields.items()})
+    tokenizer, vocabulary = Checkpoint(str(path)).tokenizer(tiny.SIZE)
+    encoded = tokenizer.encode("a bé<|tool_call> b<turn|>")
+    assert encoded.tokens == ["<bos>", "a▁b", "<0xC3>", "<0xA9>", "<|tool_call>", "▁b", "<turn|>"]
+    assert (tokenizer.decode(encoded.ids), vocabulary.end_tokens) == ("a bé<|tool_call> b", (1,))
+
+
+def test_a_type_that_the_gguf_package_lacks_matters_only_when_it_is_read(write):
+    data = (path := write()).read_bytes()
+    at = data.index(b"output_norm.weight") + len(b"output_norm.weight") + 4 + 8
+    path.write_bytes(data[:at] + b"\xc8" + data[at + 1 :])
+    weights = Checkpoint(str(path)).weights()
+    with pytest.raises(ModelError, match=r"output_norm\.weight as type 200, .* `pip install -U gguf`"):
+        weights["model.norm.weight"].read()
+
+
+def test_a_header_damaged_anywhere_gives_a_line_that_names_the_file(write):
+    data = (path := write()).read_bytes()
+    complaints = set()
+    for at in [*range(4, 120), *range(120, 7000, 23)]:
+        path.write_bytes(data[:at] + b"\xff" + data[at + 1 :])
+        try:
+            Checkpoint(str(path))
+        except ModelError as error:
+            complaints.add(str(error).removeprefix(f"{path} ").split()[1])
+    assert complaints >= {"damaged", "truncated", "big-endian:"}
 
 
 def test_a_file_cut_anywhere_is_called_truncated(write):

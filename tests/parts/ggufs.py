@@ -16,14 +16,9 @@ def write(source, path, *, kind="F32", architecture=None, metadata=None, extra=N
     """`metadata` overrides keys, and None drops one. `extra` adds tensors."""
     config = transformers.AutoConfig.from_pretrained(source)
     family = ARCHITECTURES.get(config.model_type, config.model_type)
-    writer = gguf.GGUFWriter(path, architecture or family, split_max_tensors=per_file)
-    fields = {f"{family}.{key}": value for key, value in options(config).items()} | vocabulary(source)
-    for key, value in (fields | (metadata or {})).items():
-        if isinstance(value, list):
-            writer.add_array(key, value)
-        elif value is not None:
-            writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-
+    template = json.loads((source / "tokenizer_config.json").read_text())["chat_template"]
+    fields = {f"{family}.{key}": value for key, value in options(config).items()} | vocabulary(template)
+    tensors = {}
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config.num_hidden_layers)
     for name, tensor in load_file(source / "model.safetensors").items():
         if family in ("llama", "smollm3") and ("q_proj" in name or "k_proj" in name):
@@ -35,9 +30,23 @@ def write(source, path, *, kind="F32", architecture=None, metadata=None, extra=N
         if family == "gpt2" and ".h." in name:
             tensor = np.ascontiguousarray(tensor.T)
         stored = gguf.GGMLQuantizationType[kind if tensor.ndim == 2 else "F32"]
-        writer.add_tensor(names.get_name(name, (".weight", ".bias")), gguf.quantize(tensor, stored), raw_dtype=stored)
+        tensors[names.get_name(name, (".weight", ".bias"))] = tensor, stored
     for name, tensor in (extra or {}).items():
-        writer.add_tensor(name, np.asarray(tensor, np.float32))
+        tensors[name] = np.asarray(tensor, np.float32), gguf.GGMLQuantizationType.F32
+    return save(path, architecture or family, fields | (metadata or {}), tensors, per_file)
+
+
+def save(path, architecture, fields, tensors, per_file=0):
+    """Each tensor comes with the type in which to store it."""
+    writer = gguf.GGUFWriter(path, architecture, split_max_tensors=per_file)
+    for key, value in fields.items():
+        if isinstance(value, list):
+            writer.add_array(key, value)
+        elif value is not None:
+            kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+            writer.add_key_value(key, value, kind)
+    for name, (tensor, stored) in tensors.items():
+        writer.add_tensor(name, gguf.quantize(tensor, stored), raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -70,7 +79,7 @@ def options(config):
     }
 
 
-def vocabulary(source):
+def vocabulary(template=None):
     ids = tiny.tokenizer().get_vocab()
     tokens = sorted(ids, key=ids.get)
     return {
@@ -80,5 +89,5 @@ def vocabulary(source):
         "tokenizer.ggml.token_type": [3 if token in tiny.SPECIALS else 1 for token in tokens],
         "tokenizer.ggml.merges": [" ".join(pair) for pair in tiny.MERGES],
         "tokenizer.ggml.eos_token_id": tiny.END,
-        "tokenizer.chat_template": json.loads((source / "tokenizer_config.json").read_text())["chat_template"],
+        "tokenizer.chat_template": template,
     }

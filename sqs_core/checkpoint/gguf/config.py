@@ -11,6 +11,8 @@ from sqs_core.errors import ModelError
 
 USE_ORIGINAL = "name the Hugging Face checkpoint that it was made from"
 
+_USE_LLAMA = f"{USE_ORIGINAL}, or serve it with `sqs-cloud --backend llama`"
+
 Fields = dict[str, Any]
 
 _YARN_OPTIONS = {
@@ -21,18 +23,22 @@ _YARN_OPTIONS = {
 }
 
 
-def read_config(file: GgufFile) -> Fields:
+def check_generates(file: GgufFile) -> None:
     if file.get("general.type", "model") == "adapter":
         raise ModelError(f"{file.path} is an adapter: name peft's folder, or merge it with `llama-export-lora`")
+    if not file.option("attention.causal", True) or file.option("pooling_type", 0):
+        raise ModelError(f"{file.path} is a model for embeddings: choose one for text generation")
+
+
+def read_config(file: GgufFile) -> Fields:
+    check_generates(file)
     if file.architecture not in _ARCHITECTURES:
         raise ModelError(
             f"{file.path} has the architecture {file.architecture!r}, and GGUF is read only for "
-            f"{', '.join(_ARCHITECTURES)}: {USE_ORIGINAL}"
+            f"{', '.join(_ARCHITECTURES)}: {_USE_LLAMA}"
         )
     if file.option("expert_count", 0):
-        raise ModelError(f"{file.path} is a mixture of experts, which is not read from GGUF: {USE_ORIGINAL}")
-    if not file.option("attention.causal", True) or file.option("pooling_type", 0):
-        raise ModelError(f"{file.path} is a model for embeddings: choose one for text generation")
+        raise ModelError(f"{file.path} is a mixture of experts, which is not read from GGUF: {_USE_LLAMA}")
     model_type, model_class, read = _ARCHITECTURES[file.architecture]
     return {
         "model_type": model_type,

@@ -62,7 +62,7 @@ def read_weights(file: GgufFile, config: Mapping[str, Any]) -> Weights:
         if not (found := _NAME.fullmatch(name)) or found[2] not in modules or len(file.shape(name)) > 2:
             raise ModelError(f"{file.path} has a tensor {name}, which is no part of {family}: {USE_ORIGINAL}")
         layer, module, part = found.groups()
-        kind = file.tensors[name].tensor_type.name  # Only fp32 holds what a quantised type dequantises to.
+        kind = file.tensors[name].kind  # Only fp32 holds what a quantised type dequantises to.
         weight = Weight(file.shape(name), partial(file.read, name), kind if kind in ("F16", "BF16") else "F32")
         if family in ("llama", "smollm3") and module in ("attn_q", "attn_k"):
             if weight.shape[0] % config["head_dim"]:

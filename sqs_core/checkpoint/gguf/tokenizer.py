@@ -1,7 +1,7 @@
 """A GGUF file's vocabulary as a tokenizer, with its special tokens and templates."""
 
 import re
-from typing import NamedTuple
+from typing import Any
 
 from gguf import TokenType
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
@@ -9,7 +9,8 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 from sqs_core.checkpoint.files import damaged
 from sqs_core.checkpoint.gguf.config import USE_ORIGINAL
 from sqs_core.checkpoint.gguf.file import GgufFile
-from sqs_core.checkpoint.tokenizer import QWEN2_WORDS, TextSetup, surround
+from sqs_core.checkpoint.gguf.splitting import SPLITTING, Splitting
+from sqs_core.checkpoint.tokenizer import TextSetup, surround
 from sqs_core.errors import ModelError
 
 _SPACE = "▁"
@@ -20,47 +21,16 @@ _END_KEYS = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 _ENDS = re.compile(
     r"<\|(im_end|end|eot|eot_id|eom_id|endoftext|end_of_text|return|calls?|flush|fim_pad|fim_repo|repo_name|file_sep)\|>"
     r"|<(end_of_turn|end_of_utterance|eos|EOT|PAD|REPO|reponame|fim[-_]pad|fim-repo)>|_<EOT>|\[(EOT|EOS|PAD)\]"
+    r"|<turn\|>|<\|tool_response>|\[e~\[|<\|ifm\|im_end\|>"
     "|<\uff5cend▁of▁sentence\uff5c>"
 )
 # No rule for splitting text makes a word of either shape, so such a token can only have been added.
 _MARKER = re.compile(r"<[|\uff5c]\S*\w[|\uff5c]>")
 _TAG = re.compile(r"</?[A-Za-z]\w*>|\[/?[A-Z][A-Z_]+\]")
 
-_LLAMA3_WORDS = QWEN2_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|")
-_UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
-_LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-
-
-def _cased_words(suffix: str, number: str) -> str:
-    """Words that also end where a capital follows a small letter."""
-    words = [rf"[^\r\n\p{{L}}\p{{N}}]?{word}{suffix}" for word in (f"{_UPPER}*{_LOWER}+", f"{_UPPER}+{_LOWER}*")]
-    return "|".join([*words, number, r" ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+"])
-
-
-class _Rules(NamedTuple):
-    """How text is split before its bytes are merged. The file holds only a name for them."""
-
-    words: str | None = None  # None is GPT-2's pattern.
-    digits: bool = False  # Each digit is split off first.
-    nfc: bool = False
-    whole_words: bool = False  # A word in the vocabulary is one token, whatever the merges say.
-    starts: bool = False  # The default of add_bos_token.
-
-
-_RULES = {
-    "gpt-2": _Rules(),
-    **dict.fromkeys(("smollm", "starcoder", "refact"), _Rules(digits=True)),
-    **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _Rules(_LLAMA3_WORDS, whole_words=True, starts=True)),
-    "smaug-bpe": _Rules(_LLAMA3_WORDS, whole_words=True),  # SmolLM3's.
-    "dbrx": _Rules(_LLAMA3_WORDS),  # Phi-4's.
-    **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _Rules(QWEN2_WORDS, nfc=True)),
-    "gpt-4o": _Rules(_cased_words("(?i:'s|'t|'re|'ve|'m|'ll|'d)?", r"\p{N}{1,3}")),  # Phi-4-mini's.
-    **dict.fromkeys(("tekken", "pixtral"), _Rules(_cased_words("", r"\p{N}"), whole_words=True, starts=True)),
-}
-
 
 def read_text(file: GgufFile) -> TextSetup:
-    tokens = file.get("tokenizer.ggml.tokens")
+    tokens = list(file.get("tokenizer.ggml.tokens"))
     while tokens and tokens[-1] == f"[PAD{len(tokens) - 1}]":  # The converter's names for rows that have no token.
         tokens.pop()
     ids = {token: index for index, token in reversed(list(enumerate(tokens)))}
@@ -82,6 +52,9 @@ def read_text(file: GgufFile) -> TextSetup:
             rules = _rules(file)
             tokenizer = _byte_level(file, ids, rules)
             starts = rules.starts
+        case "gemma4":
+            tokenizer = _with_spaces(_merging(file, ids, byte_fallback=True), prefix=False)
+            starts = True
         case "llama":
             usual = {"unk_token": 0, "bos_token": 1, "eos_token": 2}
             named = {name: tokens[index] for name, index in usual.items()} | named
@@ -104,8 +77,9 @@ def read_text(file: GgufFile) -> TextSetup:
         ]
     )
     wanted = {"bos_token": starts, "eos_token": False}
-    adds = [name for name in wanted if file.get(f"tokenizer.ggml.add_{name}", wanted[name]) and name in named]
-    surround(tokenizer, {name: named[name] for name in adds})
+    wanted = {name: file.get(f"tokenizer.ggml.add_{name}", usual) for name, usual in wanted.items()}
+    wanted["bos_token"] |= file.get("tokenizer.ggml.model") == "gemma4"  # Its early files deny that it needs one.
+    surround(tokenizer, {name: named[name] for name in wanted if wanted[name] and name in named})
 
     ends = {named.get("eos_token"), *map(stated, _END_KEYS), *filter(_ENDS.fullmatch, added)}
     if added.get("</s>") == TokenType.CONTROL:  # In Qwen and Gemma it is HTML's tag.
@@ -124,25 +98,28 @@ def _true_kind(token: str, kind: int, tags: set[str]) -> int:
     return TokenType.USER_DEFINED if token in tags else kind
 
 
-def _rules(file: GgufFile) -> _Rules:
+def _rules(file: GgufFile) -> Splitting:
     name = file.get("tokenizer.ggml.pre", "gpt-2") if file.architecture == "gpt2" else file.get("tokenizer.ggml.pre")
-    if name not in _RULES:
+    if name not in SPLITTING:
         raise ModelError(f"{file.path} splits text by rules named {name!r}, which are not known: {USE_ORIGINAL}")
-    return _RULES[name]
+    return SPLITTING[name]
 
 
-def _byte_level(file: GgufFile, ids: dict[str, int], rules: _Rules) -> Tokenizer:
+def _merging(file: GgufFile, ids: dict[str, int], **options: Any) -> Tokenizer:
     merges = [merge.partition(" ")[::2] for merge in file.get("tokenizer.ggml.merges")]
     try:
-        tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=rules.whole_words))
+        return Tokenizer(models.BPE(ids, merges, **options))
     except Exception as error:  # The library raises nothing narrower.
         raise damaged(file.path, str(error)) from None
-    if rules.nfc:
+
+
+def _byte_level(file: GgufFile, ids: dict[str, int], rules: Splitting) -> Tokenizer:
+    tokenizer = _merging(file, ids, ignore_merges=rules.whole_words)
+    if file.get("tokenizer.ggml.normalizer.nfc", rules.nfc):
         tokenizer.normalizer = normalizers.NFC()
     steps: list[pre_tokenizers.PreTokenizer] = [pre_tokenizers.Digits(individual_digits=True)] if rules.digits else []
-    if rules.words:
-        steps.append(pre_tokenizers.Split(Regex(rules.words), "isolated"))
-    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not rules.words))
+    steps += [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns]
+    steps.append(pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=not rules.patterns))
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(steps)
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
@@ -158,9 +135,14 @@ def _sentencepiece(file: GgufFile, ids: dict[str, int], ordinary: dict[str, int]
         if piece[:cut] in ordinary and piece[cut:] in ordinary
     ]
     tokenizer = Tokenizer(models.BPE(ids, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
+    return _with_spaces(tokenizer, prefix=file.get("tokenizer.ggml.add_space_prefix", True))
+
+
+def _with_spaces(tokenizer: Tokenizer, *, prefix: bool) -> Tokenizer:
+    """Write spaces as SentencePiece does. With `prefix`, one goes before the text."""
     spaces = normalizers.Replace(" ", _SPACE)
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-    if file.get("tokenizer.ggml.add_space_prefix", True):
+    if prefix:
         tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend(_SPACE), spaces])
         steps.append(decoders.Strip(" ", left=1))
     else:
