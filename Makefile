@@ -14,7 +14,7 @@ INSTALL := install --quiet --no-compile
 TYPES := types-linux types-darwin types-win32
 INSTALLS := install-optimum install-base install-jetpack
 
-.PHONY: demo test lint $(TYPES) test-installs wheel $(INSTALLS) test-released test-clients test-gpu test-vllm fuzz docs
+.PHONY: demo test lint $(TYPES) test-installs wheel $(INSTALLS) test-released test-clients test-gpu test-vllm test-llama fuzz docs
 
 demo: $(VENV)/.base
 	$(BIN)/sqs-demo $(ARGS)
@@ -99,6 +99,20 @@ $(OTHERS)/vllm/.ready: pyproject.toml
 	$(@D)/bin/pip uninstall --quiet --yes torchvision torchaudio torchcodec
 	cd $(@D)/lib/python3*/site-packages && mkdir -p vllm-0.32.0+cpu.dist-info && \
 		printf 'Metadata-Version: 2.1\nName: vllm\nVersion: 0.32.0+cpu\n' > vllm-0.32.0+cpu.dist-info/METADATA
+	touch $@
+
+# llama-cpp-python comes as source. It is compiled once, for this machine's CPU, into a folder that checkouts share.
+LLAMA := 0.3.38
+LLAMA_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/sqs-sd-tests/llama-cpp-python-$(LLAMA)
+test-llama: $(VENV)/.dev wheel $(LLAMA_CACHE)/.ready
+	$(call environment,llama,$(PYTHON),[llama],$(LLAMA_CACHE)/*.whl)
+	OMP_NUM_THREADS=1 PYTHONPATH=$(LLAMA_CACHE)/site SQS_TEST_LLAMA=$(OTHERS)/llama $(BIN)/pytest --numprocesses=2 \
+		--dist=loadfile tests/cloud/test_llama.py tests/cloud/test_llama_passes.py tests/whole/test_faults.py $(ARGS)
+
+$(LLAMA_CACHE)/.ready: | $(VENV)/.base
+	ls $(@D)/*.whl || CMAKE_ARGS="-DLLAVA_BUILD=OFF $(CMAKE_ARGS)" \
+		$(BIN)/pip wheel --quiet --no-deps --wheel-dir $(@D) llama-cpp-python==$(LLAMA)
+	$(BIN)/pip $(INSTALL) --upgrade --no-deps --target $(@D)/site $(@D)/*.whl diskcache
 	touch $@
 
 docs: $(VENV)/.dev

@@ -15,6 +15,7 @@ from sqs_core.plumbing.terminal import Command, F
 
 _FILE = click.Path(exists=True, dir_okay=False, path_type=Path)
 _COUNT = {"type": click.IntRange(min=1), "metavar": "N"}
+_LAYERS = click.IntRange(0, 1000)
 _SECONDS = {"type": click.FloatRange(min=0, min_open=True), "metavar": "SECONDS"}
 
 
@@ -43,7 +44,8 @@ def _option(*names: str, **settings: Any) -> Callable[[F], F]:
     "--backend",
     type=click.Choice(["auto", *BACKENDS]),
     default="auto",
-    help="auto is torch on a GPU, and onnx on a CPU where a tuned graph exists.",
+    help="auto is llama for a GGUF file, if installed. Else it is torch on a GPU, and onnx on a CPU where a tuned "
+    "graph exists.",
 )
 @_option(
     "--precision",
@@ -56,12 +58,22 @@ def _option(*names: str, **settings: Any) -> Callable[[F], F]:
 @_option(
     "--max-batch",
     **_COUNT,
-    help="Requests in one pass. [default: 8 for onnx, 128 for torch (32 on a CPU), 64 for vllm]",
+    help="Requests in one pass. [default: 8 for onnx, 128 for torch (32 on a CPU), 64 for vllm, 4 or 32 for llama]",
 )
 @_option("--trust-remote-code", is_flag=True, help="Run code from the model's repository.")
 @_option("--no-cuda-graphs", is_flag=True, help="Launch each kernel of the torch backend by itself, which is slower.")
+@_option("--gpu-layers", type=_LAYERS, metavar="N", help="For llama: how many layers go on the GPU. [default: all]")
+@_option("--n-cpu-moe", type=_LAYERS, metavar="N", help="For llama: keep the experts of the first N layers on the CPU.")
+@_option(
+    "--cache-type",
+    type=click.Choice(["f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"], case_sensitive=False),
+    metavar="TYPE",
+    help="For llama: that of cached keys and values, such as q8_0 or q4_0. [default: f16]",
+)
 @_option("--engine-timeout", **_SECONDS, default=60, help="How long a pass may take before vLLM is restarted.")
-@_option("--cache-mb", **_COUNT, help="The cap on KV memory, in MiB. [default: half of what is free]")
+@_option(
+    "--cache-mb", **_COUNT, help="The cap on KV memory, in MiB. [default: half of what is free; for llama, one context]"
+)
 @_option(
     "--keep-caches",
     "kept_caches",
@@ -119,6 +131,7 @@ def main(
     Examples:
       sqs-cloud HuggingFaceTB/SmolLM2-1.7B-Instruct
       sqs-cloud HuggingFaceTB/SmolLM2-1.7B-Instruct --draft auto
+      sqs-cloud my-model-Q4_K_M.gguf --context 32768 --cache-type q8_0
       sqs-cloud gpt2-xl --host 0.0.0.0 --api-key-file keys.txt
       sqs-cloud meta-llama/Llama-3.3-70B-Instruct --backend vllm -- --tensor-parallel-size 4
     """

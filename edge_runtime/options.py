@@ -79,6 +79,7 @@ class Options(Keywords):
         with blaming("stop_token_ids", self.stop_token_ids):
             for token in self.stop_token_ids:
                 check_range("a token of stop_token_ids", token, 0, info.vocabulary.size - 1)
+        greedy_repeats = sampling.temperature == 0 and "costly_repeats" not in info.features
         return Open(
             request_id=secrets.randbits(128),
             target=int(info.target, 16),
@@ -90,7 +91,7 @@ class Options(Keywords):
             prompt_length=len(prompt),
             tokens=tuple(prompt),
             sampling=sampling,
-            repeatable=self.must_repeat or (sampling.temperature == 0 and self.repeatable is None),
+            repeatable=self.must_repeat or (greedy_repeats and self.repeatable is None),
             ignore_eos=self.ignore_eos,
             digest=int(info.digest or "0", 16) if check else 0,
             cloud_hints=self.scheme.cloud_hints,

@@ -14,7 +14,7 @@ from sqs_core.method.lattice import Proposal
 from sqs_core.method.sampling import Sampling
 from sqs_core.method.verify import Draws
 from sqs_core.wire.info import Info
-from sqs_core.wire.messages import Open
+from sqs_core.wire.messages import MAX_ROUND, Open
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,9 @@ class BackendOptions:
     no_cuda_graphs: bool = False
     engine_options: tuple[str, ...] = ()
     engine_timeout: float = 60
+    gpu_layers: int | None = None
+    n_cpu_moe: int | None = None
+    cache_type: str | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -139,6 +142,10 @@ class Backend(ABC):
     def takes_trees(self, requests: int, repeatable: bool) -> bool:
         """Whether a request may branch, in a pass of so many. If not, it is given chains."""
         return False
+
+    def max_hints(self, requests: int, repeatable: bool) -> int:
+        """For each request in a pass of so many. It must still run a longer round, however slowly."""
+        return MAX_ROUND
 
     def padded(self, rows: int) -> int:
         """How many rows a pass of `rows` really runs."""

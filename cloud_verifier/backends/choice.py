@@ -1,19 +1,25 @@
 """Loads the backend that the flags ask for, or the fastest that can serve the model."""
 
+import logging
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
 
 from cloud_verifier.backends import Backend, BackendOptions
+from sqs_core.checkpoint.source import find, names_gguf
 from sqs_core.errors import InputError, ModelError, UnsupportedError
 from sqs_core.model.bundle import is_bundle
+
+_log = logging.getLogger(__name__)
 
 # Each is a module here with a `load(options)`. Beside it are the packages that it imports, and the extra that has them.
 BACKENDS: dict[str, tuple[tuple[str, ...], str]] = {
     "onnx": ((), ""),
     "torch": (("torch", "transformers", "accelerate"), "cloud"),
     "vllm": ((), "vllm"),  # Only its engine's process imports vLLM.
+    "llama": (("llama_cpp",), "llama"),
 }
+_LLAMA_OPTIONS = "gpu_layers", "n_cpu_moe", "cache_type"
 
 
 def load(options: BackendOptions) -> Backend:
@@ -22,8 +28,15 @@ def load(options: BackendOptions) -> Backend:
         raise InputError(f"{options.model} is a bundle, which only --backend onnx can serve")
     if options.engine_options and options.backend != "vllm":
         raise InputError(f"unexpected {options.engine_options[0]!r}: only --backend vllm takes options after --")
+    llama_flags = [f"--{name.replace('_', '-')}" for name in _LLAMA_OPTIONS if getattr(options, name) is not None]
+    if options.backend == "llama" or (suits_llama(options) and (llama_flags or not _missing("llama"))):
+        return _load("llama", options)
+    if llama_flags:
+        raise InputError(f"{llama_flags[0]} is only for the llama backend, which serves a GGUF file as it is")
     if options.backend != "auto":
         return _load(options.backend, options)
+    if suits_llama(options):
+        _advise_llama(options.model)
     if bundled or suits_onnx(options):
         try:
             return _load("onnx", options)
@@ -46,6 +59,20 @@ def _missing(name: str) -> str:
     if all(map(find_spec, packages)):
         return ""
     return f'the {name} backend needs {", ".join(packages)}: run `pip install ".[{extra}]"` in the sqs-sd checkout'
+
+
+def suits_llama(options: BackendOptions) -> bool:
+    """Whether `auto` would take it, if it is installed."""
+    return options.backend == "auto" and not options.precision and names_gguf(options.model)
+
+
+def _advise_llama(model: str) -> None:
+    from sqs_core.checkpoint.gguf.file import GgufFile  # The `gguf` package is slow to import.
+
+    file = GgufFile(find(model).path)
+    size = sum(path.stat().st_size for path in file.paths)
+    saving = f"{size / 1e9:.3g} GB as it is, and {4 * file.parameters() / 1e9:.3g} GB in fp32"
+    _log.warning("unpacking the file", extra={"fields": {"memory": saving, "advice": _missing("llama")}})
 
 
 def suits_onnx(options: BackendOptions) -> bool:

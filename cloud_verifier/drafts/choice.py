@@ -15,7 +15,7 @@ from cloud_verifier.drafts import ServerDraft
 from cloud_verifier.drafts.model import BundleDraft
 from sqs_core.checkpoint.config import text_option
 from sqs_core.checkpoint.files import read_json
-from sqs_core.checkpoint.source import find
+from sqs_core.checkpoint.source import find, names_gguf
 from sqs_core.drafting import candidates
 from sqs_core.errors import InputError, ModelError, SqsError
 from sqs_core.model.bundle import is_bundle
@@ -87,6 +87,10 @@ def _dflash(name: str, target: Backend) -> ServerDraft:
 
 
 def _small_model(name: str, options: BackendOptions, target: Backend) -> ServerDraft:
+    if target.info.runtime.startswith("llama") and names_gguf(name):
+        from cloud_verifier.drafts.llama import LlamaDraft
+
+        return LlamaDraft(name, target, options)
     if (gpu := _gpu(target)) and not _is_bundle(name) and all(map(find_spec, BACKENDS["torch"][0])):
         from cloud_verifier.backends.torch.loading import choose_device
         from cloud_verifier.drafts.torch.model import TorchDraft

@@ -208,6 +208,7 @@ class Engine:
         decoding = any(request.lease and not request.to_prefill for request in ready)
         chunk = backend.chunk // (_SHARED_CHUNK if decoding else 1)
         room = backend.max_rows
+        hint_limits = [backend.max_hints(min(len(ready), max_requests), repeatable) for repeatable in (False, True)]
         batch: Batch = {}
         for request in sorted(ready, key=attrgetter("last_pass")):
             if (chunk or not request.to_prefill) and self._reserve_cache(request, now):
@@ -218,6 +219,7 @@ class Engine:
                     break
                 batch[request] = rows
                 self._in_flight.add(request)
+                request.hint_limit = hint_limits[rows.repeatable]
                 request.last_pass = self._passes_planned
                 request.last_pass_at = now
                 room -= len(rows.tokens)

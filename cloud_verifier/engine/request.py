@@ -61,6 +61,7 @@ class Request:
         self.cached = 0  # How many of the tokens are in the lease's cache.
         self.reused = 0  # How many of those it found there.
         self.may_park = True  # Whether that cache may serve a later request.
+        self.hint_limit = m.MAX_ROUND  # The backend's, as of its latest pass.
         self.last_pass = -1
         self.last_pass_at = 0.0
         self.mask_seconds: float | None = None  # What its latest mask job took.
@@ -88,7 +89,7 @@ class Request:
     def max_hints(self) -> int:
         """In its next pass. No hint may delay a first token."""
         under_way = self.opening.prompt_length <= self.cached == len(self.tokens) - 1
-        return min(self._room - 1, m.MAX_ROUND) if under_way else 0
+        return min(self._room - 1, self.hint_limit) if under_way else 0
 
     @property
     def may_step(self) -> bool:

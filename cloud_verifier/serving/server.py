@@ -104,6 +104,7 @@ class Verifier:
             self._worker = ThreadPoolExecutor(in_flight, "model")
         limits = replace(self._limits, cache_bytes=budget, prompt_tokens=min(self._limits.prompt_tokens, context - 1))
         features = ("grammar",) * bool(backend.info.vocabulary.end_tokens) + ("logprobs", "full_stats", "forget")
+        features += backend.info.features
         info = replace(backend.info, context_length=context, limits=asdict(limits) | _WIRE_LIMITS, features=features)
         info = replace(info, draft=drafting[0].name if drafting else "").with_digest(backend.tokenizer_json.encode())
         memory = HintMemory(limits.hint_memory_bytes)

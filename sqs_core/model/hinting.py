@@ -59,9 +59,14 @@ def open_hint_decoder(
     return WholeModel(whole(), reason)
 
 
-def default_threads() -> int:
-    """Leave a core for the link and the user. Past a few threads, memory bandwidth is the limit."""
+def physical_cores() -> int:
+    """That this process may use."""
     cores = psutil.cpu_count(logical=False) or 1
     if sys.platform != "darwin":
         cores = min(cores, len(psutil.Process().cpu_affinity()))
-    return max(1, min(cores - 1, _MAX_DEFAULT_THREADS))
+    return cores
+
+
+def default_threads() -> int:
+    """Leave a core for the link and the user. Past a few threads, memory bandwidth is the limit."""
+    return max(1, min(physical_cores() - 1, _MAX_DEFAULT_THREADS))

@@ -26,7 +26,7 @@ class Info:
     limits: Mapping[str, float] = field(default_factory=dict)
     tokenizer_sha256: str = ""  # Of the body of GET /v1/tokenizer.
     digest: str = ""  # 16 hex digits, which change with anything here that shapes an edge's request or its result.
-    features: tuple[str, ...] = ()  # What an Open may ask for ("grammar", "logprobs", "full_stats"), and "forget".
+    features: tuple[str, ...] = ()  # Such as "grammar", which an Open may then ask for. docs/protocol.md lists them.
 
     @property
     def longest_prompt(self) -> int:

@@ -1,7 +1,9 @@
 """The verifier serves a checkpoint's own values, unless --precision asks for less."""
 
 import json
+import re
 import shutil
+import sys
 
 import numpy as np
 import pytest
@@ -37,10 +39,18 @@ def test_a_cpu_serves_the_model_that_was_named(pair):
     assert distance(own, pair.source) < 1e-4 < distance(asked, pair.source)
 
 
-def test_a_quantised_file_and_a_bundle_are_served_as_they_are(pair, tmp_path):
+def test_a_quantised_file_and_a_bundle_are_served_as_they_are(pair, tmp_path, monkeypatch, caplog):
+    monkeypatch.setitem(sys.modules, "llama_cpp", None)
     path = str(ggufs.write(pair.source, tmp_path / "model.gguf", kind="Q4_0"))
     assert distance(load(BackendOptions(path, device="cpu")), converted(Checkpoint(path), "fp32")) < 1e-4
     assert load(BackendOptions(str(pair.int8.folder))).info.precision == "int8"
+    (advice,) = (record.fields for record in caplog.records if record.msg == "unpacking the file")
+    as_it_is, unpacked = map(float, re.findall(r"(\S+) GB", advice["memory"]))
+    assert 5 < unpacked / as_it_is < 8 and '".[llama]"' in advice["advice"]
+    with pytest.raises(ModelError, match=r"the llama backend needs llama_cpp: .*\[llama\]"):
+        load(BackendOptions(path, gpu_layers=0))
+    with pytest.raises(InputError, match="--n-cpu-moe is only for the llama backend"):
+        load(BackendOptions(str(pair.source), n_cpu_moe=2))
 
 
 def test_onnx_on_cuda_is_half_precision_only_on_request(pair):

@@ -9,18 +9,23 @@ from sqs_core.wire.messages import Open
 
 _SLOW_CLOUD = """
 import time
-from cloud_verifier.backends.onnx import OnnxBackend
+from cloud_verifier.backends import choice
 from cloud_verifier.cli import main
 
-run = OnnxBackend.run
-OnnxBackend.run = lambda *arguments: time.sleep(0.01) or run(*arguments)
+def slowed(*arguments, load=choice._load):
+    backend = load(*arguments)
+    backend.run = lambda batch, run=backend.run: time.sleep(0.01) or run(batch)
+    return backend
+
+choice._load = slowed
 main()
 """
 
 
-def slow_cloud_process(model, *flags):
+def slow_cloud_process(model, *flags, python="python", **options):
     """sqs-cloud, with passes that last long enough for a test to act in mid-answer."""
-    return process("python", "-c", _SLOW_CLOUD, model, "--port=0", "--threads=1", *flags, ready=r"ready url=(\S+)")
+    arguments = "-c", _SLOW_CLOUD, model, "--port=0", "--threads=1", *flags
+    return process(python, *arguments, ready=r"ready url=(\S+)", **options)
 
 
 class Openings:

@@ -1,9 +1,13 @@
-"""Links that break, and verifiers that stop. A request takes the defaults, unless the fault needs another scheme."""
+"""Links that break, and verifiers that stop. A request takes the defaults, unless the fault needs another scheme.
+
+`make test-llama` runs them all again on a GGUF file, with processes from a wheel that has only the extra [llama].
+"""
 
 import asyncio
 import gc
 import itertools
 import json
+import os
 import random
 import signal
 import socket
@@ -12,12 +16,17 @@ import string
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import trustme
 
-from cloud_verifier.backends.onnx import OnnxBackend
+from cloud_verifier.backends import BackendOptions
+from cloud_verifier.backends.choice import load
 from edge_runtime import Client, InputError, LinkError, ModelError, ProtocolError
+from parts import ggufs
 from parts.faults import Openings, slow_cloud_process
 from parts.running import (
     Gated,
@@ -44,6 +53,38 @@ SEEDED = {"seed": 7, "temperature": 1, **LONG}
 @pytest.fixture(autouse=True)
 def _own_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("SQS_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(scope="module")
+def target(pair, tmp_path_factory):
+    """Makes backends and processes. `rounded` is at 8 bits, where the shape of a pass could change a seeded text."""
+    exact = BackendOptions(str(pair.target.folder), threads=1)
+    rounded = BackendOptions(str(pair.int8.folder), threads=1)
+    commands, place = Path(), {}
+    if environment := os.environ.get("SQS_TEST_LLAMA"):
+        folder = tmp_path_factory.mktemp("llama")
+        exact = BackendOptions(str(ggufs.write(pair.source, folder / "exact.gguf")), threads=1)
+        rounded = BackendOptions(str(ggufs.write(pair.source, folder / "rounded.gguf", kind="Q8_0")), threads=1)
+        commands = Path(environment, "bin").absolute()
+        place = {"cwd": folder, "env": {"PYTHONPATH": ""}}
+        assert "No module named 'torch'" in run(commands / "python", "-c", "import torch", **place).err
+    return SimpleNamespace(
+        exact=partial(load, exact),
+        rounded=partial(load, rounded),
+        process=partial(cloud_process, exact.model, name=commands / "sqs-cloud", **place),
+        slow_process=partial(slow_cloud_process, exact.model, python=commands / "python", **place),
+    )
+
+
+@pytest.fixture(scope="module")
+def cloud(target):
+    with serving(target.exact()) as url:
+        yield url
+
+
+@pytest.fixture
+def slow(target):
+    return Gated(target.exact(), delay=0.01)
 
 
 @pytest.fixture
@@ -73,8 +114,8 @@ def disturbed(client, link, backend, **options):
 
 
 @pytest.mark.parametrize("drafts", [False, True], ids=["no draft", "a draft"])
-def test_100_cuts_and_stalls_change_no_text(pair, drafts, openings, monkeypatch):
-    backend = Gated(OnnxBackend(pair.target, threads=1))
+def test_100_cuts_and_stalls_change_no_text(pair, target, drafts, openings, monkeypatch):
+    backend = Gated(target.exact())
     routes, sources = record_routes(monkeypatch), set()
     with (
         serving(backend) as url,
@@ -90,8 +131,8 @@ def test_100_cuts_and_stalls_change_no_text(pair, drafts, openings, monkeypatch)
 
 
 @pytest.mark.parametrize("scheme", ["auto", *OTHER_SCHEMES])
-def test_100_cuts_and_stalls_change_no_seeded_text(pair, scheme):
-    backend = Gated(OnnxBackend(pair.int8, threads=1))
+def test_100_cuts_and_stalls_change_no_seeded_text(pair, target, scheme):
+    backend = Gated(target.rounded())
     with (
         serving(backend) as url,
         emulated(url, Profile(2, 1e6, 1e6)) as link,
@@ -139,10 +180,10 @@ def test_a_long_stall_is_noticed_and_resumed(pair, slow, openings):
         assert result.token_ids == openings.undisturbed(client, result).token_ids and result.stats.reconnects > 0
 
 
-def test_kill_9_and_a_restart_change_no_text(pair, cloud, openings):
+def test_kill_9_and_a_restart_change_no_text(pair, target, cloud, openings):
     seeded = [SEEDED | {"scheme": scheme, "max_tokens": 200} for scheme in OTHER_SCHEMES]
     with (
-        slow_cloud_process(pair.target.folder) as first,
+        target.slow_process() as first,
         emulated(first.url, Profile(4, 1e6, 100)) as link,
         Client(pair.draft, link.url, threads=1, patience=120) as client,
     ):
@@ -152,7 +193,7 @@ def test_kill_9_and_a_restart_change_no_text(pair, cloud, openings):
         first.kill()
         first.wait()
         link.cut()  # What the thin downlink still holds is lost.
-        with cloud_process(pair.target.folder, "--port", port_of(first.url)):
+        with target.process("--port", port_of(first.url)):
             results = [list(stream)[-1].result for stream in streams]
     with Client(pair.draft, cloud, threads=1) as calm:
         expected = [*(calm.generate("Hi", **options) for options in seeded), openings.undisturbed(calm, results[-1])]
@@ -160,10 +201,10 @@ def test_kill_9_and_a_restart_change_no_text(pair, cloud, openings):
     assert all(result.stats.reconnects for result in results)
 
 
-def test_another_target_refuses_to_resume(pair, slow):
+def test_another_target_refuses_to_resume(pair, target, slow):
     with (
         serving(slow) as url,
-        serving(OnnxBackend(pair.int8)) as other,
+        serving(target.rounded()) as other,
         emulated(url) as link,
         Client(pair.draft, link.url) as client,
     ):
@@ -172,7 +213,7 @@ def test_another_target_refuses_to_resume(pair, slow):
         link.cut()
         with pytest.raises(ProtocolError, match="another target"):
             list(stream)
-        assert client.generate("Hi", max_tokens=1).stats.precision == "int8"
+        assert client.generate("Hi", max_tokens=1).stats.precision in ("int8", "Q8_0")
 
 
 def test_a_pass_that_outlasts_three_heartbeats_keeps_the_link(pair, slow):
@@ -194,8 +235,8 @@ def test_an_edge_that_vanishes_frees_its_cache(pair, slow, scheme):
 
 
 @pytest.mark.parametrize("scheme", [None, "c-sqs"])
-def test_sigterm_drains(pair, scheme):
-    with slow_cloud_process(pair.target.folder) as server, emulated(server.url, Profile(10, 1e6, 1e6)) as link:
+def test_sigterm_drains(pair, target, scheme):
+    with target.slow_process() as server, emulated(server.url, Profile(10, 1e6, 1e6)) as link:
         with Client(pair.draft, link.url) as client:
             next(stream := client.stream("Hi", scheme=scheme, max_tokens=200, ignore_eos=True))
             server.send_signal(signal.SIGTERM)
