@@ -119,7 +119,7 @@ def chosen_pair(flags: Mapping[str, Any], default: tuple[str, str] = REFERENCE_P
     if flags.get("cloud"):
         refuse(flags, ("target", "verifier_flags"), "cannot go with --cloud, which names a running verifier")
     if flags.get("trace"):
-        live = "target", "cloud", "verifier_flags", "prompts", "llama_speculative", "vllm"
+        live = "target", "cloud", "verifier_flags", "prompts", "llama_speculative", "llama_server", "vllm"
         refuse(flags, live, "cannot go with --trace, which holds the target and the prompts")
     else:
         refuse(flags, ("pass_ms", "row_ms", "cache_us", "history", "lines", "server_draft"), "needs --trace")

@@ -60,6 +60,12 @@ def _pass_and_link(text: str) -> tuple[float, str]:
     callback=common.words,
     help="Also run llama.cpp's llama-speculative-simple, given with its models and draft settings.",
 )
+@click.option(
+    "--llama-server",
+    metavar="URL",
+    multiple=True,
+    help="Also time this llama-server, with the same target. Repeatable.",
+)
 @click.option("--vllm", metavar="URL", help="Also time the plain streaming of this `vllm serve`, with the same target.")
 @common.output_flags
 def compare(**flags: Any) -> None:
@@ -83,9 +89,9 @@ def compare(**flags: Any) -> None:
     schemes = common.compared_schemes(flags, pair)
     usual_count = 4 if quick else None if pair.trace else 12
     chosen, options = common.prompts_and_options(flags, usual_count, 32 if quick else 64)
-    if flags["llama_speculative"] or flags["vllm"] or ("local" in schemes and not pair.trace):
+    peers = flags["llama_speculative"], flags["vllm"], flags["llama_server"]
+    if any(peers) or ("local" in schemes and not pair.trace):
         chosen = common.without_schemas(chosen, "llama.cpp, vLLM and the draft alone are timed on plain text")
-    peers = flags["llama_speculative"], flags["vllm"]
     plan = Comparison(pair, chosen, _lines(flags), schemes, options, flags["repeats"], *peers, flags["step_ms"])
 
     async def run(journal: "Journal") -> "BenchmarkReport":

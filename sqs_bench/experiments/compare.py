@@ -51,6 +51,7 @@ class Comparison:
     repeats: int
     llama_command: Sequence[str] = ()
     vllm_url: str | None = None
+    llama_urls: Sequence[str] = ()
     step_ms: float | None = None  # Of the server's draft on the GPU that a dilated replay stands for.
 
     async def run(self, journal: Journal) -> list[Record]:
@@ -136,7 +137,7 @@ class _ComparisonRun:
         """They apply no chat template, so they get the prompt as the target sees it."""
         plan = self._plan
         records: dict[str, Record] = {}
-        if plan.llama_command or plan.vllm_url:
+        if plan.llama_command or plan.vllm_url or plan.llama_urls:
             target = self._rig.target
             prompt = plan.prompts[seed]
             tokens = target.encoder.encode(prompt.text, Options(raw=prompt.raw), target.info.longest_prompt)
@@ -146,6 +147,9 @@ class _ComparisonRun:
                 records[peers.LLAMA_CPP] = peers.llama_cpp(plan.llama_command, self._cores, text, *settings, seed)
             if plan.vllm_url:
                 records[peers.VLLM] = await peers.vllm(plan.vllm_url.rstrip("/"), tokens, *settings)
+            for url in plan.llama_urls:
+                name = f"{peers.LLAMA_SERVER} at {url}"
+                records[name] = await peers.llama_server(url.rstrip("/"), tokens, *settings, seed)
         return records
 
 

@@ -215,7 +215,7 @@ def _beside(plan: Comparison, runs: Runs, peer: str, theirs: Runs) -> Section:
     for line in plan.lines:
         ours = {scheme: by_prompt(where(runs, line=line.name, scheme=scheme)) for scheme in plan.schemes}
         table.append({"link": line.link, **{scheme: f"{speed(own, theirs):.2f}" for scheme, own in ours.items()}})
-    what, how = peers.ABOUT[peer]
+    what, how = peers.ABOUT[peer.partition(" at ")[0]]
     return Section(f"× {peer}'s {what}, which ran at {speed(theirs):.1f} tokens/s", how, table)
 
 

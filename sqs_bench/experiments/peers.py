@@ -5,7 +5,8 @@ import os
 import re
 import subprocess
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import aiohttp
 
@@ -14,9 +15,11 @@ from sqs_bench.journal import Record
 from sqs_core.errors import LinkError, ModelError
 
 LLAMA_CPP = "llama.cpp"
+LLAMA_SERVER = "llama-server"
 VLLM = "vLLM"
 ABOUT = {
     LLAMA_CPP: ("own speculation", "It has both models in one process, on all cores, with no network."),
+    LLAMA_SERVER: ("own streaming", "It is reached directly, and speculates as its own flags say."),
     VLLM: ("own streaming", "It is `vllm serve`, reached directly, with the same temperature and no top-k."),
 }
 
@@ -40,16 +43,28 @@ def llama_cpp(
 
 
 async def vllm(url: str, prompt: Sequence[int], tokens: int, temperature: float) -> Record:
-    """Stream one completion. It takes no seed, which would put vLLM on a slower sampler."""
-    sampling = {"temperature": temperature, "top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
-    body = {"prompt": list(prompt), "max_tokens": tokens, "stream": True, "return_token_ids": True, **sampling}
+    """It takes no seed, which would put vLLM on a slower sampler."""
+    body = {"prompt": list(prompt), "max_tokens": tokens, "temperature": temperature, "repetition_penalty": 1}
+    body["return_token_ids"] = True
+    return await _stream(f"{url}/v1/completions", body, "vllm serve", lambda chunk: chunk["choices"][0]["token_ids"])
+
+
+async def llama_server(url: str, prompt: Sequence[int], tokens: int, temperature: float, seed: int) -> Record:
+    body = {"prompt": list(prompt), "n_predict": tokens, "temperature": temperature, "repeat_penalty": 1, "seed": seed}
+    body["cache_prompt"] = False
+    return await _stream(f"{url}/completion", body, LLAMA_SERVER, lambda chunk: chunk["tokens"])
+
+
+async def _stream(url: str, body: Record, program: str, tokens_of: Callable[[Any], Sequence[int]]) -> Record:
+    """Time one completion from its first token on, sampled by temperature alone."""
+    body = body | {"stream": True, "top_k": 0, "top_p": 1, "min_p": 0}
     arrivals = []
     try:
-        async with aiohttp.ClientSession() as session, session.post(f"{url}/v1/completions", json=body) as response:
+        async with aiohttp.ClientSession() as session, session.post(url, json=body) as response:
             response.raise_for_status()
             async for line in response.content:
-                if line.startswith(b"data: {"):
-                    arrivals.append((time.monotonic(), len(json.loads(line[6:])["choices"][0]["token_ids"])))
+                if line.startswith(b"data: {") and (count := len(tokens_of(json.loads(line[6:])))):
+                    arrivals.append((time.monotonic(), count))
         return {"decoded": sum(count for _, count in arrivals[1:]), "decode_s": arrivals[-1][0] - arrivals[0][0]}
     except (aiohttp.ClientError, LookupError, TypeError) as error:
-        raise LinkError(f"{url} does not stream as `vllm serve` does: {error}") from None
+        raise LinkError(f"{url} does not stream as `{program}` does: {error}") from None

@@ -10,7 +10,7 @@ import pytest
 from aiohttp import web
 
 from cloud_verifier.backends import BackendOptions
-from parts.running import process, refused, run, succeeded, until
+from parts.running import background, process, refused, run, succeeded, until
 from sqs_bench.experiments import peers
 from sqs_bench.experiments.compare_report import advice
 from sqs_bench.precision import with_int8_on_cpu
@@ -94,6 +94,24 @@ def test_the_vllm_peer_counts_tokens_after_the_first_chunk_and_names_a_wrong_url
     assert asyncio.run(measure())["decoded"] == 3
     with pytest.raises(LinkError, match="vllm serve"):
         asyncio.run(peers.vllm(cloud, [1], 4, 0.7))
+
+
+def test_compare_sets_each_llama_server_beside_every_scheme(cloud, flags, tmp_path):
+    async def stream(request):
+        assert (await request.json())["cache_prompt"] is False
+        return web.Response(text="".join(f"data: {json.dumps({'tokens': ids})}\n\n" for ids in ([1], [2], [3], [])))
+
+    app = web.Application()
+    app.router.add_post("/{name}/completion", stream)
+    with background() as there:
+        url = there.call(there.stack.enter_async_context(listening(app, "127.0.0.1", 0)))
+        servers = [f"--llama-server={url}/{name}" for name in ("plain", "drafting")]
+        printed = succeeded(
+            run("sqs-bench", "compare", "--quick", "--cloud", cloud, "--schemes=auto", *servers, *flags)
+        )
+    theirs = results(tmp_path)[0]["peers"]
+    assert [[run["decoded"] for run in runs] for runs in theirs.values()] == [[2] * 4] * 2
+    assert f"llama-server at {url}/drafting" in printed
 
 
 def test_compare_against_a_running_verifier(cloud, flags, tmp_path):
