@@ -62,7 +62,7 @@ class Body(BaseModel, strict=True):
 
     def options(self) -> JsonObject:
         """The fields that have an option's name. A dialect replaces those that it spells in its own way."""
-        return self.model_dump(include=set(KEYWORDS), exclude_none=True)
+        return {name: value for name, value in self if name in KEYWORDS and value is not None}
 
 
 B = TypeVar("B", bound=Body)

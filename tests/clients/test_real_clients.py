@@ -35,6 +35,7 @@ pytestmark = pytest.mark.skipif("SQS_TEST_CLIENTS" not in os.environ, reason="ru
 def ends():
     target = Responder(lambda _: "Hello.", replace(QWEN, template=ONE_SYSTEM + QWEN.template))
     with serving(target) as cloud, edge("--cloud", cloud, "--serve-key", KEYS[0], "--log-json") as child:
+        until(lambda: "To chat" in "".join(child.log))  # From here on, every line is JSON.
         yield SimpleNamespace(target=target, url=child.url, log=child.log)
 
 
@@ -67,7 +68,7 @@ def agent(ends, tmp_path):
         words = " ".join(note.read_text() for note in notes)
         assert done.returncode == 0 and f"They say {words}." in done.stdout, (done.stdout, done.stderr, ends.log)
         until(lambda: sum('"finish"' in line for line in ends.log) >= len(ends.target.prompts))
-        lines = [json.loads(line) for line in ends.log if '"route"' in line]
+        lines = [json.loads(line) for line in ends.log]
         lines = [line for line in lines if line.get("param") != "thread"]  # The anthropic package goes on without.
         assert {line["status"] for line in lines} == {200}, lines
         turns = [line for line in lines if line.get("finish") == "tool_calls"]

@@ -19,6 +19,9 @@ from parts.agents import BEARER, KEYS, QWEN, api_at, error_of, events_of, post, 
 from parts.endpoints import HI
 from parts.running import PATIENCE, fetch, until
 
+# Such a warning would quote a request in the log.
+pytestmark = pytest.mark.filterwarnings("error:Pydantic serializer warnings")
+
 SCHEMA = {"type": "object", "properties": {"text": {"type": "string"}}}
 WRITE = {"type": "function", "name": "write", "parameters": SCHEMA}
 ASKS = {

@@ -13,6 +13,8 @@ from parts.agents import BEARER, KEYS, QWEN, anthropic_at, events_of, tool_call
 from parts.endpoints import HI
 from parts.running import fetch
 
+pytestmark = pytest.mark.filterwarnings("error:Pydantic serializer warnings")
+
 EVENT = TypeAdapter(RawMessageStreamEvent)
 ASK = {"model": "m", "max_tokens": 500, "messages": HI}
 READ = {"name": "read", "input_schema": {"type": "object", "properties": {"path": {"type": "string"}}}}

@@ -88,7 +88,9 @@ class ChatBody(openai.ChoicesBody):
         options = self.options(self.verbosity)
         options["logprobs"] = self.top_logprobs if self.logprobs else None
         options["tools"] = tools = [tool.function.tool() for tool in self.tools or ()]
-        if isinstance(self.tool_choice, _AllowedTools):
+        if isinstance(self.tool_choice, _ChatTool):
+            options["tool_choice"] = self.tool_choice.function.tool()
+        elif isinstance(self.tool_choice, _AllowedTools):
             choice = self.tool_choice.allowed_tools
             names = [tool.function.name for tool in choice.tools]
             options |= {"tools": openai.allowed(tools, names), "tool_choice": choice.mode}
