@@ -258,7 +258,7 @@ def test_when_the_cloud_is_gone_for_good_the_text_so_far_is_kept(pair, slow, fla
         stats = json.loads(out)["stats"]
         assert child.returncode == 0 and stats["tokens"] == 400 and 10 <= stats["local_from"] < 400
     else:
-        assert child.returncode == 0 and "the text is the draft's own" in err and "the draft alone from token" in err
+        assert child.returncode == 0 and "the text is the draft's own" in err and "wrote alone from token" in err
 
 
 def test_with_no_cloud_at_all_only_the_fallback_answers(pair):
