@@ -1,6 +1,8 @@
 """What the commands take, read from click: as docs/cli.md, and as the lines of a frozen flags.txt."""
 
+from collections import defaultdict
 from pathlib import Path
+from textwrap import fill
 
 import click
 
@@ -14,6 +16,17 @@ ROOT = Path(__file__).resolve().parents[2]
 PAGE = ROOT / "docs/cli.md"
 REGENERATE = "python tests/parts/reference.py"
 _WIDTH = 116
+_OPENING = f"""\
+# Commands
+
+To see every flag of a command, add `--help`:
+
+```sh
+sqs-edge generate --help
+```
+
+This page has the same text, but describes a flag that several subcommands share only once. Each of the five programs
+also takes `--version`. `{REGENERATE}` writes this page."""
 
 
 def contexts():
@@ -26,10 +39,34 @@ def contexts():
 
 
 def page():
-    parts = ["# Commands", f"Each command's `--help`. `{REGENERATE}` writes this page."]
+    parts = [_OPENING]
     for context in contexts():
-        parts += [f"{'###' if context.parent else '##'} {context.command_path}", f"```text\n{context.get_help()}\n```"]
+        if not context.parent:
+            first_seen = {}  # For each flag with its help, the first of this command's subcommands that has it.
+        own, shared = [], defaultdict(list)
+        for flag in context.command.params:
+            if isinstance(flag, click.Option) and flag.name != "version" and (row := flag.get_help_record(context)):
+                owner = first_seen.setdefault(row, context.info_name)
+                if owner == context.info_name:
+                    own.append(row)
+                else:
+                    shared[owner].append(f"`{flag.opts[-1]}`")
+        parts += [f"{'###' if context.parent else '##'} {context.command_path}", _help(context, own)]
+        if shared:
+            lists = " ".join(f"As in `{owner}`: {', '.join(names)}." for owner, names in shared.items())
+            parts.append(fill(lists, _WIDTH, break_on_hyphens=False))
     return "\n\n".join(parts) + "\n"
+
+
+def _help(context, rows):
+    """A command's `--help`, with only these rows of flags."""
+    formatter = context.make_formatter()
+    context.command.format_usage(context, formatter)
+    context.command.format_help_text(context, formatter)
+    if rows:
+        with formatter.section("Options"):
+            formatter.write_dl(rows)
+    return f"```text\n{formatter.getvalue()}```"
 
 
 def facts():
