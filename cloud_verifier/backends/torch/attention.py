@@ -1,4 +1,9 @@
-"""Attention over the pool for a whole pass: one kernel call a layer, and no shape that depends on a tensor's values."""
+"""Attention over the pool for a whole pass: one kernel call a layer, and no shape that depends on a tensor's values.
+
+The kernels are those behind `scaled_dot_product_attention`, which need no compiler and exist for the CPU too. They
+cannot read pages in place, so each layer first copies those that it needs. FlexAttention could, but only as code that
+Triton generates on a GPU, which no test on a CPU would run.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
