@@ -12,7 +12,7 @@ _STEP_SHARE = 8  # Hints are weighed in steps of about an eighth of the pass, or
 _SMOOTHING = 0.025  # The weight of the latest pass in a running mean.
 _HINT_S = 15e-6  # About the engine's own time for each hint. It bounds their number where rows are free.
 # Weak evidence takes longer to weigh than it saves in a full batch: one where a hint needs this probability,
-_FULL_BATCH_PROBABILITY = 0.09
+_FULL_BATCH_PROBABILITY = 0.03
 _FULL_BATCH_SHARE_S = 0.002  # and the pass lasts less than this for each of its requests.
 
 
