@@ -9,21 +9,19 @@ from sqs_core.method.sampling import Floats, Sampling
 from sqs_core.model.shortlist import Shortlist
 
 _GUESSES = 10
-_LOGIT_ERROR = 1.0  # How far the target's logits stray from the draft's.
 _NOISE_WEIGHT = 0.85  # A target is surer than its draft, so the noise decides less than the draft's logits suggest.
 
 
 def guess(rows: Shortlist, sampling: Sampling, keys: Sequence[int]) -> list[dict[int, float]]:
     """For each row and its noise key, the likeliest choices with their probabilities, the best first."""
     noise = _cap_noise(rows.logits, sampling, gumbel(np.array(keys, np.uint64)[:, None], rows.ids))
-    # The target takes the argmax of logit + temperature × noise, so the error is the same at every temperature.
+    # The target takes the argmax of logit + temperature × noise. Its logits stray from the draft's by about 1 at every
+    # temperature, so a plain softmax gives each token's probability of winning.
     scores = rows.logits + _NOISE_WEIGHT * sampling.temperature * noise
-    probabilities = np.exp((scores - scores.max(axis=1, keepdims=True)) / _LOGIT_ERROR)
-    probabilities /= probabilities.sum(axis=1, keepdims=True)
-    best = np.arange(len(keys))[:, None], np.argsort(-probabilities, axis=1)[:, :_GUESSES]
-    return [
-        dict(zip(*row, strict=True)) for row in zip(rows.ids[best].tolist(), probabilities[best].tolist(), strict=True)
-    ]
+    best = (-scores).argsort()[:, :_GUESSES] + np.arange(0, scores.size, scores.shape[1])[:, None]
+    weights = np.exp(scores - scores.take(best[:, :1]))
+    probabilities = weights.take(best) / np.add.reduce(weights, 1, keepdims=True)
+    return [*map(dict, map(zip, rows.ids.take(best).tolist(), probabilities.tolist()))]
 
 
 def _cap_noise(ranked: Floats, sampling: Sampling, noise: Floats) -> Floats:
