@@ -14,7 +14,7 @@ INSTALL := install --quiet --no-compile
 TYPES := types-linux types-darwin types-win32
 INSTALLS := install-optimum install-base install-jetpack
 
-.PHONY: demo test lint $(TYPES) test-installs wheel $(INSTALLS) test-released test-clients test-gpu test-vllm test-llama fuzz docs
+.PHONY: demo test lint $(TYPES) test-installs wheel $(INSTALLS) test-released test-clients test-gpu test-vllm test-llama host-time soak fuzz docs
 
 demo: $(VENV)/.base
 	$(BIN)/sqs-demo $(ARGS)
@@ -114,6 +114,14 @@ $(LLAMA_CACHE)/.ready: | $(VENV)/.base
 		$(BIN)/pip wheel --quiet --no-deps --wheel-dir $(@D) llama-cpp-python==$(LLAMA)
 	$(BIN)/pip $(INSTALL) --upgrade --no-deps --target $(@D)/site $(@D)/*.whl diskcache
 	touch $@
+
+host-time: $(VENV)/.dev
+	PYTHONPATH=tests $(BIN)/python -m parts.many_edges $(ARGS)
+
+# The hints' memory grows until it meets its cap, so that is set low enough to be met in the first minutes.
+soak: $(VENV)/.dev
+	PYTHONPATH=tests $(BIN)/python -m parts.many_edges --connected 1000 --active 128 --pass-ms 200 --row-ms 0.5 \
+		--hint-memory-mb 8 --seconds 600 --lines 10 $(ARGS)
 
 docs: $(VENV)/.dev
 	$(BIN)/python tests/parts/reference.py

@@ -20,6 +20,8 @@ USER sqs
 WORKDIR /cache
 # Compiled kernels stay under the home folder and /tmp, since a volume may be mounted noexec.
 ENV SQS_CACHE=/cache HF_HOME=/cache/huggingface
+# GKE mounts the driver there, and tells neither the loader nor the shell.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 # A variable and not a flag, so that `docker run` can still pass --host.
 ENV SQS_HOST=0.0.0.0
 EXPOSE 8765

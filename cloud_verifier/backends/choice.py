@@ -20,6 +20,7 @@ BACKENDS: dict[str, tuple[tuple[str, ...], str]] = {
     "llama": (("llama_cpp",), "llama"),
 }
 _LLAMA_OPTIONS = "gpu_layers", "n_cpu_moe", "cache_type"
+_NVIDIA_DEVICE = Path("/dev/nvidiactl")
 
 
 def load(options: BackendOptions) -> Backend:
@@ -50,6 +51,11 @@ def _load(name: str, options: BackendOptions) -> Backend:
     if missing := _missing(name):
         raise ModelError(missing)
     backend: Backend = import_module(f"cloud_verifier.backends.{name}").load(options)
+    if options.device is None and " on cpu" in backend.info.runtime and _NVIDIA_DEVICE.exists():
+        advice = "check that the driver's libraries are on LD_LIBRARY_PATH and that the backend is built for CUDA"
+        _log.warning(
+            "serving from the CPU beside a GPU", extra={"fields": {"advice": f"{advice}, or pass --device cpu"}}
+        )
     return backend
 
 

@@ -52,6 +52,7 @@ class Copier:
             binding.bind_ortvalue_input(f"old.{index}", plane)
             binding.bind_output(f"new.{index}", *self._device)
         self._select.run_with_iobinding(binding)
+        binding.clear_binding_inputs()  # The outputs keep the binding alive, and it would keep the old planes.
         return list(binding.get_outputs())
 
     def move(self, planes: Sequence[ort.OrtValue], sources: NDArray[np.int64], targets: NDArray[np.int64]) -> None:

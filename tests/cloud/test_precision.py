@@ -108,3 +108,12 @@ def test_what_fits_only_in_less_is_refused_before_it_is_converted(pair, tmp_path
     assert list(tmp_path.iterdir()) == [adapter]
     assert tiny.bundle(adapter, "int8").manifest.precision == "int8"
     assert TorchBackend(BackendOptions(str(adapter), device="cpu", precision="bf16")).info.precision == "bf16"
+
+
+@pytest.mark.parametrize(
+    ("has_gpu", "device", "warns"), [(True, None, True), (True, "cpu", False), (False, None, False)]
+)
+def test_the_cpu_is_never_taken_in_silence_beside_a_gpu(has_gpu, device, warns, pair, monkeypatch, tmp_path, caplog):
+    monkeypatch.setattr("cloud_verifier.backends.choice._NVIDIA_DEVICE", tmp_path if has_gpu else tmp_path / "none")
+    load(BackendOptions(str(pair.target.folder), device=device))
+    assert ("serving from the CPU beside a GPU" in caplog.text) == warns

@@ -8,6 +8,7 @@ from unittest.mock import Mock
 import numpy as np
 import onnx
 import onnxruntime as ort
+import psutil
 import pytest
 
 from edge_runtime.cli import checks
@@ -15,9 +16,9 @@ from export.families import FAMILIES
 from parts import tiny
 from parts.cuda_kernels import without_a_kernel
 from sqs_core.errors import InputError, ModelError
-from sqs_core.model import providers
+from sqs_core.model import device_cache, providers
 from sqs_core.model.decoder import Decoder
-from sqs_core.model.device_cache import DeviceCache
+from sqs_core.model.device_cache import Copier, DeviceCache
 
 REAL = os.environ.get("SQS_TEST_PROVIDER")
 NAMES = {"cuda": "CUDAExecutionProvider", "webgpu": "WebGpuExecutionProvider"}
@@ -77,6 +78,21 @@ def test_jetpack_6_has_a_cuda_kernel_for_every_node(family, precision, bundle, p
     Decoder(half, masked=True)
     Decoder(half, trees=True, slots=2)
     assert [without_a_kernel(graph) for graph in graphs] == [set()] * 6  # Two more graphs serve each one's caches.
+
+
+def test_a_cache_that_grows_frees_its_old_planes(monkeypatch):
+    def session(graph, options, provider):
+        options.enable_cpu_mem_arena = False  # So that what is freed leaves the process.
+        return ort.InferenceSession(graph.SerializeToString(), options, ["CPUExecutionProvider"])
+
+    monkeypatch.setattr(device_cache, "start_session", session)
+    dtype = np.dtype(np.float32)
+    cache = DeviceCache(1, 8, 128, dtype, Copier(Mock(short_name="cpu", device=0), 1, dtype))
+    cache.resize(16384)  # 64 MiB.
+    before = psutil.Process().memory_info().rss
+    cache.length = 1
+    cache.resize(16385)
+    assert psutil.Process().memory_info().rss - before < 32 << 20
 
 
 def test_the_kernel_table_notices_what_jetpack_6_cannot_run(bundle, pose_as):

@@ -10,6 +10,7 @@ from parts.running import run, succeeded
 from sqs_core.errors import InputError
 from sqs_core.model.decoder import Decoder
 from sqs_core.model.hinting import open_hint_decoder
+from sqs_core.model.native import library
 from sqs_core.model.native.decoder import NativeDecoder
 from sqs_core.model.shortlist import SHORTLIST
 
@@ -169,6 +170,25 @@ def test_with_a_cache_that_cannot_be_written_the_model_runs_whole(bundles, monke
 def test_the_kernels_for_plain_avx2_agree(bundles, monkeypatch):
     monkeypatch.setenv("CFLAGS", "-mavx2 -mfma -O1")
     assert relative_error(bundles["qwen3"], run_all(NativeDecoder(bundles["qwen3"], bits=8), TEXT)) < 0.05
+
+
+@pytest.mark.parametrize(
+    ("features", "macro", "flag"),
+    [
+        ("asimd asimddp", "__ARM_FEATURE_DOTPROD", "-mcpu=native"),
+        ("asimd asimddp", "__ARM_NEON", "-march=armv8.2-a+dotprod"),
+        ("asimd", "__ARM_NEON", "-mcpu=native"),
+    ],
+)
+def test_an_arm_core_keeps_its_dot_product_if_the_compiler_does_not_know_it(
+    features, macro, flag, monkeypatch, tmp_path
+):
+    (tmp_path / "cpuinfo").write_text(f"Features\t: fp {features}\n")
+    monkeypatch.setattr(library, "_CPU_INFO", tmp_path / "cpuinfo")
+    monkeypatch.setattr(platform, "machine", lambda: "aarch64")
+    monkeypatch.setenv("CC", f"sh -c 'echo \"#define {macro} 1\"'")
+    monkeypatch.delenv("CFLAGS", raising=False)
+    assert library.compile_command()[-1] == flag
 
 
 def test_the_step_benchmark_times_the_pass_for_hints(bundles, tmp_path):

@@ -56,12 +56,19 @@ def test_it_carries_requests_keeps_metrics_private_and_needs_a_key(pair, slow, c
             with Client(pair.draft, url + prefix, api_key="key", ca_file=ca) as client:
                 for scheme in (None, "c-sqs"):
                     assert client.generate("Hi", scheme=scheme, max_tokens=9, ignore_eos=True).stats.tokens == 9
+                client.forget()
         trusting = ssl.create_default_context(cafile=ca)
         assert fetch(f"{url}/metrics", headers=KEY, context=trusting).status == 404
         assert fetch(f"{url}/v1/info", context=trusting).status == 401
     refusal = pytest.raises(LinkError, match="no API key")
     with nginx(tmp_path, [cloud]) as (url, ca), Client(pair.draft, url, ca_file=ca) as client, refusal:
         client.generate("Hi")
+
+
+@pytest.mark.parametrize("name", ["sqs-cloud", "sqs-edge"])
+def test_a_unit_suits_systemd_249_and_stops_no_worker_before_the_drain(name):
+    unit = (ROOT / f"deploy/{name}.service").read_text()
+    assert set(re.findall("%(.)", unit)) == {"C"} and "\nKillMode=mixed\n" in unit
 
 
 def test_the_recipe_for_a_team_serves_each_key_under_its_name(slow, tmp_path):

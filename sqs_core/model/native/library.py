@@ -14,6 +14,7 @@ from sqs_core.model.native.weights import NoKernelsError
 from sqs_core.model.store import cache_folder
 
 _SOURCES = Path(__file__).parent
+_CPU_INFO = Path("/proc/cpuinfo")
 # Not -ffast-math: a library linked with it changes how the whole process rounds.
 _FLAGS = ("-std=gnu11", "-O3", "-ffp-contract=fast", "-fno-math-errno", "-fPIC")
 
@@ -98,11 +99,28 @@ def load_library() -> ctypes.CDLL:
     return library
 
 
+def compile_command() -> list[str]:
+    compiler = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS]
+    if flags := os.environ.get("CFLAGS"):
+        return [*compiler, *shlex.split(flags)]
+    if platform.machine() in ("x86_64", "amd64"):
+        return [*compiler, "-march=native"]
+    native = [*compiler, "-mcpu=native"]
+    # A compiler that is older than an Arm core takes it for the plainest. Linux knows what the core can do.
+    has_dot_product = _CPU_INFO.is_file() and b"asimddp" in _CPU_INFO.read_bytes().split()
+    if has_dot_product and not any("__ARM_FEATURE_DOTPROD" in macro for macro in _macros(native)):
+        return [*compiler, "-march=armv8.2-a+dotprod"]
+    return native
+
+
+def _macros(command: list[str]) -> list[str]:
+    return sorted(_run([*command, "-dM", "-E", "-xc", os.devnull]))
+
+
 def _build() -> Path:
-    native = "-march=native" if platform.machine() in ("x86_64", "amd64") else "-mcpu=native"
-    command = [*shlex.split(os.environ.get("CC") or "cc"), *_FLAGS, *shlex.split(os.environ.get("CFLAGS") or native)]
+    command = compile_command()
     # The compiler's macros name its version and the processor's features, so machines can share a cache.
-    digest = hashlib.sha256(repr((command, sorted(_run([*command, "-dM", "-E", "-xc", os.devnull])))).encode())
+    digest = hashlib.sha256(repr((command, _macros(command))).encode())
     for source in sorted(_SOURCES.glob("*.[ch]")):
         digest.update(source.read_bytes())
     path = cache_folder() / "kernels" / f"{digest.hexdigest()[:16]}.so"
