@@ -117,6 +117,7 @@ $(LLAMA_CACHE)/.ready: | $(VENV)/.base
 
 host-time: $(VENV)/.dev
 	PYTHONPATH=tests $(BIN)/python -m parts.many_edges $(ARGS)
+	PYTHONPATH=tests $(BIN)/python -m parts.sampler_timing
 
 # The hints' memory grows until it meets its cap, so that is set low enough to be met in the first minutes.
 soak: $(VENV)/.dev

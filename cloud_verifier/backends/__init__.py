@@ -110,6 +110,7 @@ class Backend(ABC):
     chunk: int  # Rows of prefill in one pass.
     ranks = 1  # Copies of the model, each with its own caches and its own passes.
     stages = 1  # Passes that one rank can have in flight.
+    decode_graphs = False  # Whether a pass of one row for each request has a quicker graph than any other.
     warm_up = 0  # Passes of a new size that run slower than the later ones.
 
     @property

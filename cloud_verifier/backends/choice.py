@@ -2,8 +2,11 @@
 
 import logging
 from importlib import import_module
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
+
+from packaging.version import Version
 
 from cloud_verifier.backends import Backend, BackendOptions
 from sqs_core.checkpoint.source import find, names_gguf
@@ -20,6 +23,7 @@ BACKENDS: dict[str, tuple[tuple[str, ...], str]] = {
     "llama": (("llama_cpp",), "llama"),
 }
 _LLAMA_OPTIONS = "gpu_layers", "n_cpu_moe", "cache_type"
+_MIN_TRANSFORMERS = Version("5.27")  # As in the extra `cloud`.
 _NVIDIA_DEVICE = Path("/dev/nvidiactl")
 
 
@@ -62,6 +66,8 @@ def _load(name: str, options: BackendOptions) -> Backend:
 def _missing(name: str) -> str:
     """What to install for a backend, or ""."""
     packages, extra = BACKENDS[name]
+    if name == "torch" and find_spec("vllm") and Version(version("transformers")) < _MIN_TRANSFORMERS:
+        return f"the torch backend needs transformers {_MIN_TRANSFORMERS}, too new for vLLM: pass --backend vllm"
     if all(map(find_spec, packages)):
         return ""
     return f'the {name} backend needs {", ".join(packages)}: run `pip install ".[{extra}]"` in the sqs-sd checkout'

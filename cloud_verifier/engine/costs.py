@@ -15,8 +15,14 @@ _HEAVY_CACHE = 5000  # At worst, reading this many cached tokens costs about as 
 class PassCosts:
     """Seconds = a + b·(rows past the knee) + c·(cached tokens). A Kalman filter follows a, b and c."""
 
-    def __init__(self, measured: Mapping[int, float]) -> None:
-        """`measured` holds seconds by rows, with empty caches, for at least two sizes."""
+    def __init__(self, measured: Mapping[int, float], decode_graphs: bool = False) -> None:
+        """`measured` holds seconds by rows, with empty caches, for at least two sizes.
+
+        With `decode_graphs`, a pass of one row for each request lies below the line, by `decode_saving`.
+        """
+        one, two = sorted(measured)[:2]
+        self.decode_saving = max(0.0, measured[two] - measured[one]) if decode_graphs else 0.0
+        measured = {**measured, one: measured[one] + self.decode_saving}
         rows = np.array(sorted(measured))
         seconds = np.minimum.accumulate([measured[count] for count in rows[::-1]])[::-1]  # Noise only adds.
         fits = []

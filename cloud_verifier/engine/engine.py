@@ -193,6 +193,8 @@ class Engine:
                 self.totals.add(rows, plan.decisions[request].tokens, message)
                 if request.finish:
                     self.end(request, park=True)
+        if count == len(plan.batch):
+            seconds += self.costs.decode_saving
         self.totals.passes += 1
         self.totals.rows += count
         if count == scored and not plan.failures:  # A row of prefill costs less than a scored one.

@@ -81,6 +81,10 @@ class HintSelector:
             for hint in step:
                 _, index, _, _, _ = hint
                 taken[index].append(hint)
+        saving = self._costs.decode_saving  # The first hint of all forfeits it.
+        only_decodes = saving and all(len(rows.tokens) == 1 for rows in batch.values())
+        if only_decodes and rate * (seconds(backend.padded(len(batch)), cached) - saving) <= len(batch):
+            return
         for (stream, rows), hints in zip(streams, taken, strict=True):
             if hints:
                 stream.add_hints(rows, hints)

@@ -110,7 +110,9 @@ class Verifier:
         memory = HintMemory(limits.hint_memory_bytes)
         caches = [Caches(backend, budget, limits.kept_caches, rank) for rank in range(backend.ranks)]
         engines = [
-            self._make_engine(backend, PassCosts(measured), caches=each, memory=memory, draft=drafting)
+            self._make_engine(
+                backend, PassCosts(measured, backend.decode_graphs), caches=each, memory=memory, draft=drafting
+            )
             for each in caches
         ]
         mask_pool = MaskPool(backend.tokenizer_json, info.vocabulary, limits.grammar_s)

@@ -69,6 +69,17 @@ def test_hints_follow_the_costs_that_passes_show():
     assert (hints_taken(before), hints_taken(after)) == ([3, 3], [0, 0])
 
 
+@pytest.mark.parametrize(("step", "hints"), [(0.5, 3), (1.5, 0)])
+def test_hints_must_repay_the_quicker_graph_of_a_pass_without_them(step, hints):
+    made = streaming(CHEAP, 1)
+    vars(made.costs).update(vars(PassCosts({1: 1.0, 2: 1 + step, 64: 1.2 + step}, decode_graphs=True)))
+    plan = made.plan(0)
+    plan.run()
+    made.commit(plan, 1 + step * bool(hints), 0)
+    assert [rows.scored - 1 for rows in plan.batch.values()] == [hints]
+    assert made.costs.seconds(4) == pytest.approx(1 + step, rel=0.01)  # Neither kind of pass has moved the line.
+
+
 def test_hints_fill_rows_that_padding_would_waste():
     steep = {1: 1.0, 2: 2.0}
     assert [sum(hints_taken(streaming(steep, 5, backend))) for backend in (table(), table(padded=bucket))] == [0, 1]

@@ -65,6 +65,7 @@ class StandIn:
             max_requests=16,
             max_rows=512,
             graph_sizes=[1, 2, 4, 8],
+            decode_graphs=True,
             blocks=options.blocks,
             block_tokens=BLOCK,
             block_bytes=1000,

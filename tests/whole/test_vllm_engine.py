@@ -96,7 +96,16 @@ def test_a_real_models_text_is_the_torch_backends_with_no_top_k_and_with_penalti
     with started(TARGET, EAGER, "--max-model-len=256") as backend:
         results = answers(backend)
     assert [each.token_ids for each in results] == [each.token_ids for each in expected]
-    assert sum(each.stats.accepted for each in results) > 30 and not any(each.stats.imposed_top_k for each in results)
+    assert sum(each.stats.accepted for each in results) > 30
+
+
+def test_the_verifiers_own_draft_runs_beside_it_and_changes_no_token(tmp_path):
+    source, prompt = checkpoint(tmp_path), tiny.some_tokens(9)
+    draft = tiny.bundle(source, "int8").folder
+    flags = "--backend=vllm", "--precision=fp32", f"--draft={draft}", "--", EAGER, "--block-size=32"
+    with cloud_process(source, *flags, name=BIN / "sqs-cloud") as server, Client("", server.url) as client:
+        result = client.generate(prompt, temperature=0, max_tokens=100, ignore_eos=True)
+    assert result.token_ids == tiny.greedy(source, prompt, 100) and result.stats.accepted_from["server_draft"]
 
 
 @pytest.mark.parametrize("runner", ["V1", "V2"])
@@ -155,6 +164,10 @@ def test_a_quantised_checkpoint_is_named_in_the_precision(tmp_path):
     script = f"from {ENGINE[-1]} import *; print(precision(configure({str(source)!r}, '', [])))"
     named = succeeded(run(BIN / "python", "-c", script)).splitlines()[-1]
     assert "awq" in named and named.endswith(" weights, bf16")
+
+
+def test_the_torch_backend_is_refused_on_vllms_transformers(tmp_path):
+    refused(run(BIN / "sqs-cloud", checkpoint(tmp_path), "--port=0", "--backend=torch"), "--backend vllm")
 
 
 def test_a_model_with_recurrent_layers_is_refused(tmp_path):

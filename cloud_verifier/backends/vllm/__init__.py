@@ -77,6 +77,7 @@ class VllmBackend(Backend):
             )
             self.ranks = facts.ranks
             self.stages = facts.stages
+            self.decode_graphs = facts.decode_graphs
             self.max_requests = min(options.max_batch or _MAX_BATCH, facts.max_requests)
             self.max_rows = min(_MAX_ROWS, facts.max_rows)
             self.chunk = min(64 if facts.device == "cpu" else 512, self.max_rows - MAX_ROUND - 2)

@@ -138,6 +138,7 @@ async def _facts(client: Any, release: str) -> Facts:
         max_requests=config.scheduler_config.max_num_seqs,
         max_rows=config.scheduler_config.max_num_batched_tokens,
         graph_sizes=workers[0]["graph_sizes"],
+        decode_graphs=workers[0]["decode_graphs"],
         blocks=min(worker["blocks"] for worker in workers) - 1,  # vLLM keeps one for padding.
         block_tokens=block_tokens,
         block_bytes=block_tokens * model.get_total_num_hidden_layers() * layer_bytes,

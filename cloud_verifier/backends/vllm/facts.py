@@ -35,6 +35,7 @@ class Facts:
     max_requests: int  # In one pass.
     max_rows: int
     graph_sizes: list[int] = field(compare=False)  # Rising. A pass is padded to the next, and replayed as a CUDA graph.
+    decode_graphs: bool = field(compare=False)  # By default only a pass with no hint or prefill is one whole graph.
     blocks: int = field(compare=False)  # On each rank.
     block_tokens: int = field(compare=False)
     block_bytes: int = field(compare=False)

@@ -35,6 +35,7 @@ class PassWorker:
             "blocks": cache.num_blocks,
             "block_tokens": block_sizes[0],
             "graph_sizes": sorted(compilation.cudagraph_capture_sizes or []) if has_graphs else [],
+            "decode_graphs": has_graphs and compilation.cudagraph_mode.separate_routine(),
         }
 
     @torch.inference_mode()
