@@ -23,7 +23,9 @@ def check_causal(model: str, config: Mapping[str, Any]) -> None:
     listed = config.get("architectures") or []
     names = [str(name) for name in (listed if isinstance(listed, list) else [listed])]
     causal = any(re.search("CausalLM|LMHead|ConditionalGeneration|^(?!.*(?i:bert)).*Model$", name) for name in names)
-    if config.get("is_encoder_decoder") or config.get("use_bidirectional_attention") is True or (names and not causal):
+    if config.get("use_bidirectional_attention") is True:
+        raise ModelError(f"{model} sets use_bidirectional_attention, so it is not a causal language model")
+    if config.get("is_encoder_decoder") or (names and not causal):
         kind = names[0] if names else config.get("model_type")
         raise ModelError(f"{model} is a {kind}, not a causal language model: choose one for text generation")
 

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, models
 from cloud_verifier.backends import Rows, chain
 from cloud_verifier.backends.samplers import batched
 from cloud_verifier.backends.samplers.reference import LogitDraws
-from cloud_verifier.engine.request import Request
+from cloud_verifier.engine.rounds import Rounds
 from edge_runtime.drafting.rounds import RoundDrafter
 from parts.tables import TableBackend, converse
 from parts.trees import BatchedTableBackend
@@ -144,14 +144,14 @@ def shared_randomness(patch):
 
 
 def a_round_trimmed_by_looking_ahead(patch):
-    plan = Request.plan
+    score = Rounds.score
 
-    def trimming(self, *arguments):
-        if len(self._round) > 1 and len(self._round[1].lattice.ids) > 1:  # The second q̂ looks unsure: skip the round.
-            self._round = []
-        return plan(self, *arguments)
+    def trimming(self, rows):
+        if len(self.proposals) > 1 and len(self.proposals[1].lattice.ids) > 1:  # The second q̂ looks unsure.
+            self.proposals = []
+        score(self, rows)
 
-    patch.setattr(Request, "plan", trimming)
+    patch.setattr(Rounds, "score", trimming)
 
 
 def a_redraft_that_reuses_a_draw(patch):

@@ -129,7 +129,7 @@ def test_sighup_reloads_the_verifiers_keys_and_a_request_under_way_goes_on(pair,
         info = json.loads(fetch(f"{server.url}/v1/info", headers={"Authorization": "Bearer ann"}).text)
         first = opening(tiny.SIZE, 1, target=int(info["target"], 16), mode=m.Mode.ROUNDS)
         site.open = lambda **changes: replace(first, **changes)
-        waiting = Peer(site, "ann")
+        waiting = Peer(site, "ann", [m.SUBPROTOCOL])
         waiting.hold()  # It stays under way until its round comes.
         with Client("", server.url, api_key="ann") as ann, Client("", server.url, api_key="bob") as bob:
             ann.generate("Hi", max_tokens=1)  # Its socket stays open.

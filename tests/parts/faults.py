@@ -24,7 +24,7 @@ main()
 
 def slow_cloud_process(model, *flags, python="python", **options):
     """sqs-cloud, with passes that last long enough for a test to act in mid-answer."""
-    arguments = "-c", _SLOW_CLOUD, model, "--port=0", "--threads=1", *flags
+    arguments = "-c", _SLOW_CLOUD, model, *["--port=0"] * ("--port" not in flags), "--threads=1", *flags
     return process(python, *arguments, ready=r"ready url=(\S+)", **options)
 
 
