@@ -1,7 +1,7 @@
 """Ranks the hints of all the requests in a pass, and grows each one's tree only as far as it is read."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from heapq import heappop, heappush
+from heapq import heapify, heappop, heappush
 from typing import Any, NamedTuple
 
 # Minus the probability that the text passes through it, the index of its tree, token, parent's row, depth.
@@ -28,9 +28,16 @@ class HintTree(NamedTuple):
     branching: bool
 
 
-def likeliest(trees: Sequence[HintTree], min_probability: float = MIN_PROBABILITY) -> Iterator[RankedHint]:
-    """The hints of all trees down to `min_probability`, likeliest first, and so each after its parent."""
-    frontier = [(-1.0, index, 0, -1, 0) for index, tree in enumerate(trees) if tree.max_hints]
+def likeliest(
+    trees: Sequence[HintTree], min_probability: float = MIN_PROBABILITY, weights: Sequence[float] = ()
+) -> Iterator[RankedHint]:
+    """The hints of all trees down to `min_probability`, likeliest first, and so each after its parent.
+
+    Each tree's probabilities are multiplied by its weight, if it has one.
+    """
+    weights = weights or [1.0] * len(trees)
+    frontier = [(-weights[index], index, 0, -1, 0) for index, tree in enumerate(trees) if tree.max_hints]
+    heapify(frontier)
     nodes = [[tree.root] for tree in trees]  # By row.
     leaf = max(_LEAF_FACTOR * min_probability, _LEAF_PROBABILITY)
     while frontier:
