@@ -17,7 +17,7 @@ from cloud_verifier.engine.costs import DraftCosts
 from cloud_verifier.engine.hints.ranking import RankedHint, likeliest
 from cloud_verifier.engine.hints.sources.server_draft import ServerDraftHints
 from cloud_verifier.engine.request import Request
-from cloud_verifier.engine.selection import HintSelector, Prices
+from cloud_verifier.engine.selection import HintSelector, Prices, weights_of
 from cloud_verifier.engine.stream import Stream
 from sqs_core.drafting.guess import guess
 from sqs_core.method.noise import position_key
@@ -154,7 +154,7 @@ class StepPlanner:
             lengths = [len(rows.text) for rows in step.batch.values()]
             if self._draft.depth > 1 and fed <= 2 * (scored + len(lengths)):  # It read at most a block of each text.
                 self._costs.observe(len(lengths), lengths, seconds)  # A block counts as one row.
-            elif fed == scored:  # It read no text but each last token.
+            elif self._draft.depth == 1 and fed <= scored + 2 * (len(lengths) - 1):  # It read next to no text.
                 self._costs.observe(fed, lengths, seconds)
 
     def choose(self, ready: Sequence[Request]) -> dict[Request, DraftRows]:
@@ -166,12 +166,13 @@ class StepPlanner:
         branching = [self._backend.takes_trees(len(ready), repeatable) for repeatable in (False, True)]
         trees = [
             self._drafted[request].stream.hints(
-                request.max_hints, branching[request.opening.repeatable], selector.use_weak_evidence
+                request.max_hints, branching[request.opening.repeatable], selector.weighs_weak_evidence(request)
             )
             for request in requests
         ]
+        weight_of = dict(zip(ready, weights_of(ready), strict=True))
         ranked: list[list[RankedHint]] = [[] for _ in requests]
-        for hint in likeliest(trees, floor):
+        for hint in likeliest(trees, floor, [weight_of[request] for request in requests]):
             _, index, _, _, _ = hint
             ranked[index].append(hint)
 
@@ -179,7 +180,7 @@ class StepPlanner:
         bids = []
         for request, tree, hints in zip(requests, trees, ranked, strict=True):
             drafted = self._drafted[request]
-            leaves = self._leaves(request, drafted.hints, hints, tree.branching, floor)
+            leaves = self._leaves(request, drafted.hints, hints, tree.branching, floor, weight_of[request])
             chosen, worth, rows = _worth_their_rows(leaves, row_price, self._draft.max_leaves)
             net = worth - rows * row_price - rate * self._costs.request_seconds(len(request.tokens))
             if chosen and net > 0:
@@ -213,7 +214,13 @@ class StepPlanner:
         return repays and not first_token_waits and self._seconds < _READING_PASSES * prices.pass_seconds
 
     def _leaves(
-        self, request: Request, source: ServerDraftHints, hints: Sequence[RankedHint], branching: bool, floor: float
+        self,
+        request: Request,
+        source: ServerDraftHints,
+        hints: Sequence[RankedHint],
+        branching: bool,
+        floor: float,
+        weight: float,
     ) -> list[_Leaf]:
         """The unscored nodes of the tree that the next pass would run as things stand."""
         max_hints = request.max_hints
@@ -221,7 +228,7 @@ class StepPlanner:
             floor = max(floor, -hints[-1][0])
         nodes = [source.root]
         paths: list[Guesses] = [()]
-        reaches = [1.0]
+        reaches = [weight]
         covered = [0.0]  # What each node's children are already expected to earn, net of their rows.
         unscored = [frozenset[Guesses]() if source.root.probabilities else frozenset([()])]
         for negated, _, token, parent, _ in hints:
@@ -238,7 +245,7 @@ class StepPlanner:
             return max(0.0, first * reach - floor) + max(0.0, others * reach - floor)
 
         if (depth := self._draft.depth) > 1:
-            worth = sum([earnings(first**ahead) for ahead in range(min(depth, max_hints))]) - sum(covered)
+            worth = sum([earnings(weight * first**ahead) for ahead in range(min(depth, max_hints))]) - sum(covered)
             return [] if source.root.probabilities else [_Leaf(worth, (), unscored[0])]
         return [
             _Leaf(worth, path, rows)

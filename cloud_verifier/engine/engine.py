@@ -22,7 +22,8 @@ from sqs_core.wire.errors import Code, ProtocolError
 from sqs_core.wire.messages import MAX_ROUND, Failure, Open, Ready, Source, Tokens, Verdict
 
 _IDLE_EVICTION_S = 3  # A request that has wanted no pass for this long gives up its cache to any that does.
-_SHARED_CHUNK = 4  # A chunk of prefill is this many times smaller while other requests are decoding.
+_SHARED_CHUNK = 4  # A chunk of prefill is this many times smaller while other requests are decoding,
+_PREFILL_PER_REQUEST = 8  # but has this many rows for each of them, or prompts would queue as fast as answers end.
 _RESERVE_STEP = 32  # Memory is reserved for a multiple of this many tokens, so that most passes need not ask.
 _INDEXED_PER_PASS = 2048  # Tokens of long prompts that the requests of a pass index between them.
 
@@ -176,7 +177,6 @@ class Engine:
             return
         self.learn()
         count = scored = cached = 0
-        tokens_before = self.totals.tokens
         for request, rows in plan.batch.items():
             count += len(rows.tokens)
             scored += len(rows.parents)
@@ -199,7 +199,7 @@ class Engine:
         self.totals.rows += count
         if count == scored and not plan.failures:  # A row of prefill costs less than a scored one.
             self.costs.observe(self._backend.padded(count), cached, seconds)
-            self.selector.observe(len(plan.batch), count, self.totals.tokens - tokens_before, plan.drafting_seconds)
+        self.selector.observe(plan.batch, count - scored, cached, plan.drafting_seconds)
 
     def _next_batch(self, now: float) -> Batch:
         """Those who have waited longest go first, and prefill shares one chunk."""
@@ -207,8 +207,9 @@ class Engine:
         ready = [request for request in self.requests if request.ready and request not in self._in_flight]
         # Each stage of a pipeline gets its share of the requests, or the first pass would take them all.
         max_requests = min(backend.max_requests, -(-(len(ready) + len(self._in_flight)) // backend.stages))
-        decoding = any(request.lease and not request.to_prefill for request in ready)
-        chunk = backend.chunk // (_SHARED_CHUNK if decoding else 1)
+        chunk = backend.chunk
+        if decoding := sum([1 for request in ready if request.lease and not request.to_prefill]):
+            chunk = min(chunk, max(chunk // _SHARED_CHUNK, _PREFILL_PER_REQUEST * decoding))
         room = backend.max_rows
         hint_limits = [backend.max_hints(min(len(ready), max_requests), repeatable) for repeatable in (False, True)]
         batch: Batch = {}

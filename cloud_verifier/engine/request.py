@@ -64,6 +64,7 @@ class Request:
         self.hint_limit = m.MAX_ROUND  # The backend's, as of its latest pass.
         self.last_pass = -1
         self.last_pass_at = 0.0
+        self.lag = 0.0  # In tokens, how far others' hints have set it behind plain streaming.
         self.mask_seconds: float | None = None  # What its latest mask job took.
         self._sources = sources
         self.end_tokens = () if opening.ignore_eos else end_tokens

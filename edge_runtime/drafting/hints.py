@@ -21,7 +21,9 @@ _WIDTH = 4  # Rows in a step.
 _MIN_REACH = 0.012  # The least probability that the text passes through a node, for it to be kept,
 _MIN_STEP_WORTH = 0.005  # the least worth of the best leaf, for a step to run,
 _MIN_FRAME_WORTH = 0.03  # and of a frame's hints together, for it to be sent.
-_REACH_SHARE = 0.075  # That least probability rises to this share of the rate at which the verifier's rows are accepted.
+_REACH_SHARE = (
+    0.075  # That least probability rises to this share of the rate at which the verifier's rows are accepted.
+)
 _MEMORY = 0.95  # For each pass, in that rate.
 _PRIOR_ROWS = 2.0
 _MIN_GUESS_REACH = 0.2  # From the node that a run of guesses hangs under.
