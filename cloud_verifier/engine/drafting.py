@@ -6,21 +6,28 @@ such as an edge that is ahead, is worth nothing.
 """
 
 import logging
-from collections.abc import Hashable, Sequence
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from operator import attrgetter
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from cloud_verifier.backends import Backend
 from cloud_verifier.drafts import DraftRows, DraftScores, Guesses, OnDevice, ServerDraft
 from cloud_verifier.engine.costs import DraftCosts
 from cloud_verifier.engine.hints.ranking import RankedHint, likeliest
+from cloud_verifier.engine.hints.sources.edge import EdgeHints
 from cloud_verifier.engine.hints.sources.server_draft import ServerDraftHints
 from cloud_verifier.engine.request import Request
 from cloud_verifier.engine.selection import HintSelector, Prices, weights_of
 from cloud_verifier.engine.stream import Stream
 from sqs_core.drafting.guess import guess
 from sqs_core.method.noise import position_key
+from sqs_core.method.sampling import Sampling
+from sqs_core.model.shortlist import Shortlist
 
 _log = logging.getLogger(__name__)
 
@@ -28,6 +35,8 @@ _MAX_STEPS = 12  # Between two passes.
 # A leaf's present children count for only this share against its worth. Scoring it also shows which of them is right,
 # and so where the next step should go. On recorded answers that gives 1% to 6% more speed than counting them whole.
 _COVERED_SHARE = 0.6
+_CHOOSING_S = 70e-6  # About the engine's own time to weigh a step, for each request.
+_GAIN_RECOVERY = 0.1  # A choice that was skipped is tried again within about ten passes.
 _EXPECTED_TOKENS = 200  # Of an answer that has room for more, when weighing whether to read its text.
 _READING_PASSES = 2  # Reading texts may hold up the next pass for about this many passes' time.
 
@@ -38,6 +47,7 @@ class _Drafted:
 
     stream: Stream
     hints: ServerDraftHints
+    edge: EdgeHints
     cache: Any
     read: int | None = None  # Tokens of the text that the draft has read. It says so at its first step.
 
@@ -68,19 +78,28 @@ class DraftStep:
             for scope in self.forgotten:
                 self.draft.forget(scope)
             self.scores = self.draft.step([*self.batch.values()], on_device) if self.batch else ()
-            self.forecasts = [*map(_forecasts, self.batch, self.scores)]
+            self.forecasts = _forecasts(self.batch, self.scores)
         except Exception as error:
             _log.warning("the draft failed, so its step's requests go on without it", exc_info=error)
             self.scores = [DraftScores(0, failure=type(error).__name__)] * len(self.batch)
             self.forecasts = [[]] * len(self.batch)
 
 
-def _forecasts(request: Request, scores: DraftScores) -> list[dict[int, float]]:
-    if not scores.scored or scores.shortlist is None:
-        return []
-    opening = request.opening
-    keys = [position_key(opening.seed, len(request.tokens) + len(guesses)) for guesses in scores.scored]
-    return guess(scores.shortlist, opening.sampling, keys)
+def _forecasts(requests: Iterable[Request], all_scores: Sequence[DraftScores]) -> list[list[dict[int, float]]]:
+    """Requests that sample alike share one call, which costs far more than its rows do."""
+    groups = defaultdict[tuple[Sampling, int], list[tuple[int, Shortlist, list[int]]]](list)
+    for index, (request, scores) in enumerate(zip(requests, all_scores, strict=True)):
+        if scores.scored and (rows := scores.shortlist):
+            opening = request.opening
+            keys = [position_key(opening.seed, len(request.tokens) + len(guesses)) for guesses in scores.scored]
+            groups[opening.sampling, rows.ids.shape[1]].append((index, rows, keys))
+    forecasts: list[list[dict[int, float]]] = [[] for _ in all_scores]
+    for (sampling, _), members in groups.items():
+        joined = Shortlist(*map(np.concatenate, zip(*[rows for _, rows, _ in members], strict=True)))
+        guessed = iter(guess(joined, sampling, [key for _, _, keys in members for key in keys]))
+        for index, _, keys in members:
+            forecasts[index] = [*islice(guessed, len(keys))]
+    return forecasts
 
 
 @dataclass
@@ -99,13 +118,17 @@ class StepPlanner:
         self._backend = backend
         self._selector = selector
         self._drafted: dict[Request, _Drafted] = {}
+        self._settled = set[Request]()  # Those that need no more steps before the next pass.
+        self._gains = [
+            0.0
+        ] * _MAX_STEPS  # In tokens, what a pass's first step has lately gained, its second, and so on.
         self._released: list[tuple[Any, bool]] = []
         self._forgotten: list[Hashable] = []
 
     def add(self, request: Request, stream: Stream) -> None:
-        for source in stream.mixture.sources:
-            if isinstance(source, ServerDraftHints):
-                self._drafted[request] = _Drafted(stream, source, self._draft.open(request.opening, request.scope))
+        match stream.mixture.sources:
+            case [EdgeHints() as edge, *_, ServerDraftHints() as own]:
+                self._drafted[request] = _Drafted(stream, own, edge, self._draft.open(request.opening, request.scope))
 
     def remove(self, request: Request, park: bool) -> None:
         if drafted := self._drafted.pop(request, None):
@@ -119,6 +142,7 @@ class StepPlanner:
         if not self._steps:
             self._costs.relax()
         self._steps = 0
+        self._settled.clear()
         seconds, self._seconds = self._seconds, 0.0
         return seconds
 
@@ -158,11 +182,26 @@ class StepPlanner:
                 self._costs.observe(fed, lengths, seconds)
 
     def choose(self, ready: Sequence[Request]) -> dict[Request, DraftRows]:
-        requests = [request for request in ready if request in self._drafted and request.may_step]
+        requests = [each for each in ready if each in self._drafted and each.may_step and each not in self._settled]
         if not requests:
             return {}
+        prices = self._selector.prices(len(ready), sum([request.cached for request in ready]))
+        # With many requests, even finding that no step pays takes long. So it is skipped where it has lately not paid.
+        gain = self._gains[self._steps]
+        price = prices.second * _CHOOSING_S * (len(requests) - 1)
+        if gain < price:
+            self._gains[self._steps] += _GAIN_RECOVERY * price
+            return {}
+        batch, net = self._best_step(requests, ready, prices)
+        self._gains[self._steps] = (gain + net) / 2
+        return batch
+
+    def _best_step(
+        self, requests: Sequence[Request], ready: Sequence[Request], prices: Prices
+    ) -> tuple[dict[Request, DraftRows], float]:
+        """With the tokens that it gains, net of its time."""
         selector = self._selector
-        rate, floor, _ = prices = selector.prices(len(ready), sum([request.cached for request in ready]))
+        rate, floor, _ = prices
         branching = [self._backend.takes_trees(len(ready), repeatable) for repeatable in (False, True)]
         trees = [
             self._drafted[request].stream.hints(
@@ -180,15 +219,16 @@ class StepPlanner:
         bids = []
         for request, tree, hints in zip(requests, trees, ranked, strict=True):
             drafted = self._drafted[request]
-            leaves = self._leaves(request, drafted.hints, hints, tree.branching, floor, weight_of[request])
+            leaves = self._leaves(request, hints, tree.branching, floor, weight_of[request])
             chosen, worth, rows = _worth_their_rows(leaves, row_price, self._draft.max_leaves)
             net = worth - rows * row_price - rate * self._costs.request_seconds(len(request.tokens))
-            if chosen and net > 0:
-                unread = 0 if drafted.read is None else len(request.tokens) - drafted.read
-                if unread <= self._draft.chunk:
-                    bids.append((net, worth, rows, request, chosen))
-                elif self._should_read(request, unread, net - rate * self._costs.seconds(0, ()), prices, ready):
-                    return {request: self._rows(request, ())}
+            unread = 0 if drafted.read is None else len(request.tokens) - drafted.read
+            if not chosen or net <= 0:
+                self._settled.add(request)
+            elif unread <= self._draft.chunk:
+                bids.append((net, worth, rows, request, chosen))
+            elif self._should_read(request, unread, net - rate * self._costs.seconds(0, ()), prices, ready):
+                return {request: self._rows(request, ())}, self._gains[self._steps]
         batch = {}
         total_worth = 0.0
         total_rows = 0
@@ -198,7 +238,7 @@ class StepPlanner:
                 total_worth += worth
                 total_rows += rows
         seconds = self._costs.seconds(total_rows, [len(request.tokens) for request in batch])
-        return batch if total_worth > rate * seconds else {}
+        return (batch, total_worth - rate * seconds) if total_worth > rate * seconds else ({}, 0.0)
 
     def _rows(self, request: Request, leaves: Sequence[Guesses]) -> DraftRows:
         assert request.lease is not None
@@ -214,15 +254,11 @@ class StepPlanner:
         return repays and not first_token_waits and self._seconds < _READING_PASSES * prices.pass_seconds
 
     def _leaves(
-        self,
-        request: Request,
-        source: ServerDraftHints,
-        hints: Sequence[RankedHint],
-        branching: bool,
-        floor: float,
-        weight: float,
+        self, request: Request, hints: Sequence[RankedHint], branching: bool, floor: float, weight: float
     ) -> list[_Leaf]:
         """The unscored nodes of the tree that the next pass would run as things stand."""
+        drafted = self._drafted[request]
+        source = drafted.hints
         max_hints = request.max_hints
         if hints and len(hints) == max_hints:  # A new hint would have to displace the last.
             floor = max(floor, -hints[-1][0])
@@ -248,7 +284,7 @@ class StepPlanner:
             worth = sum([earnings(weight * first**ahead) for ahead in range(min(depth, max_hints))]) - sum(covered)
             return [] if source.root.probabilities else [_Leaf(worth, (), unscored[0])]
         return [
-            _Leaf(worth, path, rows)
+            _Leaf(worth * (1 - drafted.edge.coverage(path)), path, rows)
             for node, path, reach, earned, rows in zip(nodes, paths, reaches, covered, unscored, strict=True)
             if not node.probabilities
             and len(path) < max_hints

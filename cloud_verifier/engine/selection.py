@@ -24,7 +24,6 @@ _FULL_BATCH_SHARE_S = 0.002  # and the pass lasts less than this for each of its
 _DUE_SHARE = 0.97  # A request lags while it has less than this share of the speed that plain streaming would give it.
 _MAX_LAG = 10.0  # Tokens.
 _MAX_LEAD = 4.0
-_WEAK = 1
 
 
 def weights_of(requests: Collection[Request]) -> list[float]:
@@ -126,7 +125,7 @@ class HintSelector:
                 stream.add_hints(rows, hints)
 
     def weighs_weak_evidence(self, request: Request) -> bool:
-        return self.use_weak_evidence or request.lag > _WEAK
+        return self.use_weak_evidence or request.lag > 1
 
     def _next_row_seconds(self, count: int) -> float:
         """What a row adds to a pass of `count`. Later rows add no less."""

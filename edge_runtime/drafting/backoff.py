@@ -12,6 +12,7 @@ _COPYING = 4  # A pass in which the cloud's own hints earn this many tokens says
 # Beside a verifier's draft that earns this many tokens a pass, the edge's rests if it adds under this share to them.
 _SERVER_HITS = 0.5
 _MIN_SHARE = 0.2
+_FULL_YIELD = 0.4  # A verifier that accepts this share of the hints that it runs is short of rows.
 _SMOOTHING = 0.1  # The weight of the latest pass in those rates.
 _RETRY_PASSES = 400  # About how long it then rests before another trial.
 _OUTDONE = "the verifier's own draft leaves this one little to add, so it rests"
@@ -33,9 +34,10 @@ class Backoff:
 
     @property
     def _outdone(self) -> bool:
-        """It ends at once when the verifier fills up, and its own draft stops."""
+        """It ends once the verifier fills up, when each step that it is spared serves everyone."""
         timing = self._timing
-        return timing.server_hits >= _SERVER_HITS and timing.own_hits < _MIN_SHARE * timing.server_hits
+        has_room = timing.row_yield < _FULL_YIELD
+        return has_room and timing.server_hits >= _SERVER_HITS and timing.own_hits < _MIN_SHARE * timing.server_hits
 
     @property
     def reason(self) -> str:

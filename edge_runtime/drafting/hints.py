@@ -21,12 +21,9 @@ _WIDTH = 4  # Rows in a step.
 _MIN_REACH = 0.012  # The least probability that the text passes through a node, for it to be kept,
 _MIN_STEP_WORTH = 0.005  # the least worth of the best leaf, for a step to run,
 _MIN_FRAME_WORTH = 0.03  # and of a frame's hints together, for it to be sent.
-_REACH_SHARE = (
-    0.075  # That least probability rises to this share of the rate at which the verifier's rows are accepted.
-)
-_MEMORY = 0.95  # For each pass, in that rate.
-_PRIOR_ROWS = 2.0
 _MIN_GUESS_REACH = 0.2  # From the node that a run of guesses hangs under.
+# Where rows are dear, the least reach is this share of `Timing.row_yield`. That halves the bits and loses under 1%.
+_REACH_SHARE = 0.075
 _DECAY = 0.9  # The share of a leaf's reach that is left a token further down, once that has been drafted too.
 _TOKENS_PER_PASS = 1.5  # How fast the cloud moves where it has no hints of ours.
 _MAX_NODES = 192
@@ -50,8 +47,6 @@ class HintDrafter:
         self._nodes: dict[Node, float] = {}  # Each with its reach, parents first.
         self._drafting = True  # Whether the next step has anything to run.
         self._sent = 0
-        self._accepted = 0.0  # Of the hints that recent passes ran,
-        self._taken = 0.0  # and their number.
         self._min_reach = _MIN_REACH
         self._move_root()
 
@@ -66,10 +61,10 @@ class HintDrafter:
             self._schedule = FrameSchedule(self._timing, event.at)
         elif isinstance(event.message, m.Tokens) and self._schedule:
             self._schedule.answered(event.message, event.at)
+            self._timing.record_rows(event.message.taken, len(event.message.sources))
             root = self._tree.root
             first = root.first_choice()
             self._backoff.record(event.message, None if root.logits is None else first is root.child(event.tokens[0]))
-            self._follow_price(event.message)
             self._tree.commit(event.tokens)
             self._lookup.extend(event.tokens)
             self._move_root()
@@ -111,13 +106,8 @@ class HintDrafter:
         self._schedule.sent(bits, now)
         return m.Hints(len(self._tree.tokens) % 256, tuple(hints))
 
-    def _follow_price(self, message: m.Tokens) -> None:
-        """A verifier whose rows are dear runs only hints that are likely. Then the others are not worth drafting."""
-        self._accepted = _MEMORY * self._accepted + len(message.sources)
-        self._taken = _MEMORY * self._taken + message.taken
-        self._min_reach = max(_MIN_REACH, _REACH_SHARE * self._accepted / (self._taken + _PRIOR_ROWS))
-
     def _move_root(self) -> None:
+        self._min_reach = max(_MIN_REACH, _REACH_SHARE * self._timing.row_yield)
         self._nodes = dict(self._tree.likeliest(self._min_reach))
         self._drafting = not self._backoff.resting
         if self._tree.root.logits is None:

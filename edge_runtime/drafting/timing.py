@@ -6,6 +6,8 @@ from statistics import median, median_low
 
 FRAME_OVERHEAD = 58  # Bytes of WebSocket, TCP and IP headers on each uplink frame.
 DRAFT_ROW = 0.14  # What each further row adds to a step on a CPU, as a share of the step.
+_ROW_MEMORY = 0.97  # For each pass.
+_PRIOR_ROWS = 2.0
 _JITTER_S = 0.04  # A delay below this says nothing of the uplink's rate.
 
 
@@ -25,6 +27,16 @@ class Timing:
 
     def __post_init__(self) -> None:
         self._samples = deque[tuple[float, float, int]](maxlen=5)
+        self._taken = self._accepted = 0.0
+
+    @property
+    def row_yield(self) -> float:
+        """The share of hints that recent passes accepted. It is high where rows are dear, as only likely ones run."""
+        return self._accepted / (self._taken + _PRIOR_ROWS)
+
+    def record_rows(self, taken: int, accepted: int) -> None:
+        self._taken = _ROW_MEMORY * self._taken + taken
+        self._accepted = _ROW_MEMORY * self._accepted + accepted
 
     def record_path(self, ping: float, answer: float, size: int) -> None:
         """A ping took one round trip. An `Open` of `size` bytes took one too, and its own time on the uplink."""

@@ -46,6 +46,16 @@ class EdgeHints(HintSource):
             return borrowed, trust.value
         return None
 
+    def coverage(self, guesses: Sequence[int]) -> float:
+        """The probability that the edge has hinted the token that follows the text and these guesses."""
+        if not self._next:
+            return 0.0
+        last = self._committed[-1]
+        prefix_hash = last.prefix_hash
+        for token in (*self.text[last.length :], *guesses):
+            prefix_hash = hash((prefix_hash, token))
+        return min(1.0, sum(self._next.get(prefix_hash, {}).values()) * self._trust.value)
+
     def take(self, message: Hints | Prediction) -> None:
         if not isinstance(message, Hints):
             return
