@@ -6,6 +6,7 @@ such as an edge that is ahead, is worth nothing.
 """
 
 import logging
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -36,7 +37,7 @@ _MAX_STEPS = 12  # Between two passes.
 # and so where the next step should go. On recorded answers that gives 1% to 6% more speed than counting them whole.
 _COVERED_SHARE = 0.6
 _CHOOSING_S = 70e-6  # About the engine's own time to weigh a step, for each request.
-_GAIN_RECOVERY = 0.1  # A choice that was skipped is tried again within about ten passes.
+_MAX_SKIPS = 8
 _EXPECTED_TOKENS = 200  # Of an answer that has room for more, when weighing whether to read its text.
 _READING_PASSES = 2  # Reading texts may hold up the next pass for about this many passes' time.
 
@@ -119,9 +120,7 @@ class StepPlanner:
         self._selector = selector
         self._drafted: dict[Request, _Drafted] = {}
         self._settled = set[Request]()  # Those that need no more steps before the next pass.
-        self._gains = [
-            0.0
-        ] * _MAX_STEPS  # In tokens, what a pass's first step has lately gained, its second, and so on.
+        self._skips = [0] * _MAX_STEPS  # How many more passes go without a first step, a second, and so on.
         self._released: list[tuple[Any, bool]] = []
         self._forgotten: list[Hashable] = []
 
@@ -185,15 +184,14 @@ class StepPlanner:
         requests = [each for each in ready if each in self._drafted and each.may_step and each not in self._settled]
         if not requests:
             return {}
-        prices = self._selector.prices(len(ready), sum([request.cached for request in ready]))
-        # With many requests, even finding that no step pays takes long. So it is skipped where it has lately not paid.
-        gain = self._gains[self._steps]
-        price = prices.second * _CHOOSING_S * (len(requests) - 1)
-        if gain < price:
-            self._gains[self._steps] += _GAIN_RECOVERY * price
+        if self._skips[self._steps]:
+            self._skips[self._steps] -= 1
             return {}
+        prices = self._selector.prices(len(ready), sum([request.cached for request in ready]))
         batch, net = self._best_step(requests, ready, prices)
-        self._gains[self._steps] = (gain + net) / 2
+        # With many requests, even finding that no step pays takes long. So a choice that did not repay it is put off.
+        if net < (price := prices.second * _CHOOSING_S * (len(requests) - 1)):
+            self._skips[self._steps] = round(_MAX_SKIPS * (1 - net / price))
         return batch
 
     def _best_step(
@@ -228,7 +226,7 @@ class StepPlanner:
             elif unread <= self._draft.chunk:
                 bids.append((net, worth, rows, request, chosen))
             elif self._should_read(request, unread, net - rate * self._costs.seconds(0, ()), prices, ready):
-                return {request: self._rows(request, ())}, self._gains[self._steps]
+                return {request: self._rows(request, ())}, math.inf
         batch = {}
         total_worth = 0.0
         total_rows = 0

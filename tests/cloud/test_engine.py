@@ -141,6 +141,21 @@ def test_a_full_batch_gets_hints_and_nears_the_best_fixed_number():
     assert sum(speeds(["coupled"] * 4, 1.6)) > 0.95 * max(fixed) and 1.25 * fixed[0] < max(fixed) > fixed[-1]
 
 
+def test_edges_that_send_hints_do_not_slow_those_that_send_none_by_a_tenth():
+    plain = min(speeds(["cloud"] * 4, 1.6, seconds=4))
+    mixed = speeds(["cloud", "cloud", "coupled", "coupled"], 1.6, seconds=4)
+    assert min(mixed) > 0.9 * plain and sum(mixed) > 1.15 * 4 * plain
+
+
+def test_a_fuller_pass_reads_more_of_a_prompt():
+    def read(decoding):
+        made = streaming(CHEAP, decoding, table(max_requests=16), hints=())
+        request = made.admit(opening(16, prompt=[0] * 200))
+        return len(next_batch(made)[request].tokens)
+
+    assert [read(decoding) for decoding in (0, 1, 4, 12)] == [64, 16, 32, 64]
+
+
 def test_a_slow_reader_holds_back_only_itself():
     made = streaming(DEAR, 2)
     made.requests[0].unsent.extend([m.Tokens((1,))] * 16)

@@ -19,6 +19,7 @@ from parts.running import Gated, cloud_process, fetch, metric, refused, run, ser
 from parts.tables import TableBackend, TableDraft, made_up_pair, opening
 from sqs_bench.replay.chain import ChainEngine
 from sqs_core.errors import InputError
+from sqs_core.method.sampling import Sampling
 from sqs_core.model.bundle import Bundle
 from sqs_core.vocabulary import Vocabulary
 from sqs_core.wire import messages as m
@@ -171,6 +172,32 @@ def test_an_edge_that_is_ahead_spares_it_the_steps(plain):
 
     (messages,) = site.finish(request, before_pass=hint)
     assert not site.draft.steps and {source for message in messages for source in message.sources} >= {Source.DRAFT}
+
+
+def test_a_busy_verifiers_draft_serves_the_request_that_no_edge_helps():
+    site = Site(row_s=0.004)
+    helped, alone = site.admit(seed=1), site.admit(seed=2)
+    site.turn()
+    helped.take(m.Hints(len(helped.tokens), tuple(m.Hint(0, token, 1) for token in range(10))), 0)
+    assert list(site.engine.plan_step(site.now).batch) == [alone]
+
+
+def test_requests_that_sample_differently_share_a_step_and_each_gets_its_own_guesses():
+    site = Site(TARGET)
+    requests = [site.admit(40, seed=seed, sampling=Sampling(heat)) for seed, heat in enumerate((1, 0, 1, 0))]
+    assert all(len(messages) < 16 for messages in site.finish(*requests))
+
+
+def test_a_full_verifier_seldom_weighs_steps_that_do_not_pay(monkeypatch):
+    site = Site(row_s=0.001, step_s=0.02)
+    for seed in range(12):
+        site.admit(seed=seed)
+    weighed = []
+    best_step = site.engine.steps._best_step
+    monkeypatch.setattr(site.engine.steps, "_best_step", lambda *given: weighed.append(1) or best_step(*given))
+    for _ in range(40):
+        site.turn()
+    assert 2 <= len(weighed) <= 10
 
 
 def test_a_match_runs_as_rows_of_one_step():

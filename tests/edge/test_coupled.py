@@ -79,6 +79,18 @@ def test_a_draft_rests_while_the_verifiers_outdoes_it_and_wakes_when_that_stops(
     assert "the verifier's own draft" in backoff.reason
     backoff = Backoff(backoff._timing)  # The next request.
     assert backoff.resting and passes(100, m.Source.DRAFT) < 0.2
+    assert passes(100, m.Source.SERVER_DRAFT) > 0.5
+    backoff._timing.record_rows(taken=20, accepted=10)  # The verifier has filled up.
+    assert not backoff.resting
+
+
+def test_an_edge_drafts_and_sends_less_when_rows_are_dear_and_loses_next_to_nothing(monkeypatch):
+    timing = replace(FAST_DRAFT, row=0.015)
+    adapted = coupled(timing=timing)
+    monkeypatch.setattr("edge_runtime.drafting.hints._REACH_SHARE", 0)
+    fixed = coupled(timing=timing)
+    assert adapted.steps < 0.8 * fixed.steps and adapted.stats.uplink_bits < 0.8 * fixed.stats.uplink_bits
+    assert adapted.tokens_per_s > 0.97 * fixed.tokens_per_s
 
 
 def test_the_cloud_stops_running_hints_that_boast():
