@@ -22,8 +22,8 @@ _FULL_BATCH_PROBABILITY = 0.03
 _FULL_BATCH_SHARE_S = 0.002  # and the pass lasts less than this for each of its requests.
 
 _DUE_SHARE = 0.97  # A request lags while it has less than this share of the speed that plain streaming would give it.
-_MAX_LAG = 10.0  # Tokens.
-_MAX_LEAD = 4.0
+_MAX_LAG = 10.0  # Tokens. It bounds what the others give up for a request that no hint can help.
+_MAX_LEAD = 4.0  # Tokens that a request can save up.
 
 
 def weights_of(requests: Collection[Request]) -> list[float]:
@@ -82,21 +82,25 @@ class HintSelector:
         """Take the likeliest hints of all, a step at a time, while that raises the tokens a second."""
         backend = self._backend
         seconds = self._costs.seconds
+        scoring = {request: rows for request, rows in batch.items() if rows.parents}
+        if not scoring:
+            return
         count = sum([len(rows.tokens) for rows in batch.values()])
+        scored = sum([len(rows.parents) for rows in scoring.values()])
         cached = sum([rows.start for rows in batch.values()])
-        # Rounds and prefill are counted as their share of the time, so that hints do not crowd them out.
-        tokens = (len(batch) + count) / 2
-        rate = tokens / seconds(backend.padded(count), cached)
+        tokens = (len(scoring) + scored) / 2  # About half of a round's rows are accepted.
+        # Each prompt has to be read however fast its answer goes, so that time is no part of a token's price.
+        reading = seconds(count) - seconds(scored)
+        rate = tokens / (seconds(backend.padded(count), cached) - reading)
         self.min_probability = max(MIN_PROBABILITY, rate * (self._next_row_seconds(count) + _HINT_S))
-        self.use_weak_evidence = self.min_probability < _FULL_BATCH_PROBABILITY or seconds(
-            count, cached
-        ) > _FULL_BATCH_SHARE_S * len(batch)
+        has_time = seconds(count, cached) > _FULL_BATCH_SHARE_S * len(batch)
+        self.use_weak_evidence = self.min_probability < _FULL_BATCH_PROBABILITY or has_time
         branching = [backend.takes_trees(len(batch), repeatable) for repeatable in (False, True)]
         streams = []
         trees = []
         weights = []
-        for (request, rows), weight in zip(batch.items(), weights_of(batch), strict=True):
-            if (stream := request.stream) and rows.parents:
+        for (request, rows), weight in zip(scoring.items(), weights_of(scoring), strict=True):
+            if stream := request.stream:
                 weak = self.weighs_weak_evidence(request)
                 streams.append((stream, rows))
                 weights.append(weight)
@@ -110,7 +114,7 @@ class HintSelector:
                 break
             count += len(step)
             tokens -= sum([negated for negated, _, _, _, _ in step])
-            if (better := tokens / seconds(backend.padded(count), cached)) <= rate:
+            if (better := tokens / (seconds(backend.padded(count), cached) - reading)) <= rate:
                 break
             rate = better
             for hint in step:

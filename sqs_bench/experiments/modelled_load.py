@@ -80,8 +80,8 @@ class ModelledLoad:
                     int(name.removeprefix(CHAIN)) if name.startswith(CHAIN) else 0,
                 )
                 packs = math.ceil(clients * self.requests / len(self.seeds))
-                users = Users(trace, target, self.hardware, drafting, self.max_tokens)
-                record = users.measure(clients, self.seeds, packs * len(self.seeds), turn)
+                users = Users(clients, trace, target, self.hardware, drafting, self.max_tokens)
+                record = users.measure(self.seeds, packs * len(self.seeds), turn)
                 for draft in drafts.values():
                     draft.save()
                 return {"turn": turn, "clients": clients, "scheme": name, **record}

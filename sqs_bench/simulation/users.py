@@ -95,7 +95,10 @@ class Users:
     lasts for `requests` more. Each user has a scope of its own, and takes a new one before it meets a prompt again.
     """
 
-    def __init__(self, trace: Trace, target: Target, hardware: Hardware, drafting: Drafting, max_tokens: int) -> None:
+    def __init__(
+        self, users: int, trace: Trace, target: Target, hardware: Hardware, drafting: Drafting, max_tokens: int
+    ) -> None:
+        self._users = users
         self._clock = Clock()
         self._target = target
         self._answers = {answer.seed: answer for answer in trace.answers}
@@ -115,9 +118,10 @@ class Users:
         self._ended_s = 0.0
         self._ended: list[Record] = []
 
-    def measure(self, users: int, seeds: Sequence[int], requests: int, turn: int) -> Record:
+    def measure(self, seeds: Sequence[int], requests: int, turn: int) -> Record:
         """The same `turn` deals the same prompts in the same order."""
         clock = self._clock
+        users = self._users
         chance = random.Random(f"arrivals {turn}")
         dealt = _deal(seeds, random.Random(f"prompts {turn}"))
         answer_s = self._max_tokens * self._hardware.pass_time.seconds(users, users, 0)
@@ -146,12 +150,13 @@ class Users:
         limits = Limits()
         draft = None
         if real := self._drafting.server:
-            costs = DraftCosts(_calibration(hardware.step_time), hardware.step_time.row_ms / 1000)
+            costs = DraftCosts(_calibration(hardware.step_time, 1), hardware.step_time.row_ms / 1000)
             draft = _SimulatedServerDraft(real, self._target.tokenizer, backend), costs
         make = partial(ChainEngine, self._drafting.chain) if self._drafting.chain else Engine
         caches = Caches(backend, backend.reserve(), limits.kept_caches)
         memory = HintMemory(limits.hint_memory_bytes)
-        return make(backend, PassCosts(_calibration(hardware.pass_time)), caches=caches, memory=memory, draft=draft)
+        passes = PassCosts(_calibration(hardware.pass_time, self._users))
+        return make(backend, passes, caches=caches, memory=memory, draft=draft)
 
     def _join(self, user: int, dealt: Iterator[int], chance: random.Random) -> None:
         drafting = self._drafting
@@ -198,9 +203,9 @@ def _deal(seeds: Sequence[int], chance: random.Random) -> Iterator[int]:
         yield from chance.sample(seeds, len(seeds))
 
 
-def _calibration(time: PassTime) -> Mapping[int, float]:
-    """As at a real verifier's start, with empty caches."""
-    return {rows: time.seconds(rows, 0, 0) for rows in (1, 64)}
+def _calibration(time: PassTime, requests: int) -> Mapping[int, float]:
+    """An engine learns what the tokens that it caches cost. It cannot see a `history`, so it starts with that known."""
+    return {rows: time.seconds(rows, requests, 0) for rows in (1, 64)}
 
 
 def _since(before: Usage, now: Usage) -> dict[str, float]:
