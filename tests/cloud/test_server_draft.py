@@ -178,7 +178,7 @@ def test_a_busy_verifiers_draft_serves_the_request_that_no_edge_helps():
     site = Site(row_s=0.004)
     helped, alone = site.admit(seed=1), site.admit(seed=2)
     site.turn()
-    helped.take(m.Hints(len(helped.tokens), tuple(m.Hint(0, token, 1) for token in range(10))), 0)
+    helped.take(m.Hints(len(helped.tokens), tuple(m.Hint(0, token, 1) for token in range(11))), 0)
     assert list(site.engine.plan_step(site.now).batch) == [alone]
 
 
