@@ -107,7 +107,8 @@ LLAMA_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/sqs-sd-tests/llama-cpp-pyt
 test-llama: $(VENV)/.dev wheel $(LLAMA_CACHE)/.ready
 	$(call environment,llama,$(PYTHON),[llama],$(LLAMA_CACHE)/*.whl)
 	OMP_NUM_THREADS=1 PYTHONPATH=$(LLAMA_CACHE)/site SQS_TEST_LLAMA=$(OTHERS)/llama $(BIN)/pytest --numprocesses=2 \
-		--dist=loadfile tests/cloud/test_llama.py tests/cloud/test_llama_passes.py tests/whole/test_faults.py $(ARGS)
+		--dist=loadfile -k "llama or test_faults" tests/cloud/test_llama*.py tests/exporting/test_hub.py \
+		tests/whole/test_faults.py $(ARGS)
 
 $(LLAMA_CACHE)/.ready: | $(VENV)/.base
 	ls $(@D)/*.whl || CMAKE_ARGS="-DLLAVA_BUILD=OFF $(CMAKE_ARGS)" \

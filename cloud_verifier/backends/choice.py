@@ -1,6 +1,7 @@
 """Loads the backend that the flags ask for, or the fastest that can serve the model."""
 
 import logging
+from contextlib import suppress
 from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -33,15 +34,17 @@ def load(options: BackendOptions) -> Backend:
         raise InputError(f"{options.model} is a bundle, which only --backend onnx can serve")
     if options.engine_options and options.backend != "vllm":
         raise InputError(f"unexpected {options.engine_options[0]!r}: only --backend vllm takes options after --")
+    for_llama = suits_llama(options)
     llama_flags = [f"--{name.replace('_', '-')}" for name in _LLAMA_OPTIONS if getattr(options, name) is not None]
-    if options.backend == "llama" or (suits_llama(options) and (llama_flags or not _missing("llama"))):
+    if options.backend == "llama" or (for_llama and (llama_flags or not _missing("llama"))):
         return _load("llama", options)
     if llama_flags:
         raise InputError(f"{llama_flags[0]} is only for the llama backend, which serves a GGUF file as it is")
     if options.backend != "auto":
         return _load(options.backend, options)
-    if suits_llama(options):
-        _advise_llama(options.model)
+    if for_llama:
+        with suppress(ModelError):  # An export may have outlived its file.
+            _advise_llama(options.model)
     if bundled or suits_onnx(options):
         try:
             return _load("onnx", options)

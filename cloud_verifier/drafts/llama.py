@@ -35,7 +35,7 @@ class LlamaDraft(ModelDraft):
 
     def reserve(self, cap: int = 0) -> int:
         size = self.backend.reserve(cap)
-        while self._context and self.cache_bytes(self._context) > size + self.cache_bytes(0):
+        while self.backend.cache_bytes(self._context) > size:
             self._context //= 2
         if not self.backend.takes_trees(1, False):
             self.max_leaves = 1

@@ -20,7 +20,7 @@ from sqs_core.plumbing.terminal import note
 @click.option("-o", "--output", type=click.Path(dir_okay=False, path_type=Path), required=True, metavar="TRACE")
 @click.option("--fresh", is_flag=True, help="Discard what TRACE already holds.")
 @click.option(
-    "--backend", type=click.Choice(["auto", "onnx", "torch", "vllm"]), default="auto", help="As for sqs-cloud."
+    "--backend", type=click.Choice(["auto", "onnx", "torch", "vllm", "llama"]), default="auto", help="As for sqs-cloud."
 )
 @click.option(
     "--precision", type=click.Choice(["int8", "int4", "fp16", "bf16", "fp32"]), help="[default: int8 on a CPU]"

@@ -123,9 +123,12 @@ def find(model: str, branch: str = "main") -> Location:
 
 def names_gguf(model: str) -> bool:
     """It asks the hub only about a name that says so."""
-    if source := find_local(model):
-        return source.is_gguf
-    return bool(_HUB_GGUF.fullmatch(model)) or ("gguf" in model.lower() and find(model).is_gguf)
+    try:
+        if source := find_local(model):
+            return source.is_gguf
+        return bool(_HUB_GGUF.fullmatch(model)) or ("gguf" in model.lower() and find(model).is_gguf)
+    except ModelError:  # Whatever loads the model says why, or has a copy of its own.
+        return False
 
 
 def stamp(source: Location) -> str:

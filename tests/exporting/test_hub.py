@@ -121,6 +121,15 @@ def test_a_cached_gguf_file_is_found_offline_by_its_tag(pair, hub, dead_networks
         assert succeeded(hub.python(READ, "acme/model:Q8_0", **network)).split() == ["21"]
 
 
+@pytest.mark.parametrize("name", ["acme/model-GGUF:Q8_0", "acme/model-GGUF"])
+def test_llama_cpp_serves_the_parts_of_a_gguf_file_from_the_hubs_cache(pair, hub, name):
+    pytest.importorskip("llama_cpp", reason="run `make test-llama`")
+    (folder := hub.root / "model-GGUF").mkdir(parents=True)
+    ggufs.write(pair.source, folder / "m-Q8_0.gguf", kind="Q8_0", per_file=11)
+    with cloud_process(name, env=hub.env) as server:
+        assert 'precision=Q8_0 runtime="llama' in server.log[-1] and commit_of(folder) in "".join(server.log)
+
+
 def test_a_mirror_needs_no_tree_and_what_it_lacks_is_named(pair, hub):
     for name in ("model", "unlisted"):
         shutil.copytree(pair.source, hub.root / name)
