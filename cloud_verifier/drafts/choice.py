@@ -2,6 +2,7 @@
 
 import logging
 import re
+from contextlib import suppress
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -90,6 +91,9 @@ def _small_model(name: str, options: BackendOptions, target: Backend) -> ServerD
     if target.info.runtime.startswith("llama") and names_gguf(name):
         from cloud_verifier.drafts.llama import LlamaDraft
 
+        if " on cpu" in target.info.runtime:  # There a bundle's steps are much quicker, if the file can become one.
+            with suppress(ModelError):
+                return BundleDraft(obtain(name, provider="cpu"), target, threads=options.threads)
         return LlamaDraft(name, target, options)
     if (gpu := _gpu(target)) and not _is_bundle(name) and all(map(find_spec, BACKENDS["torch"][0])):
         from cloud_verifier.backends.torch.loading import choose_device

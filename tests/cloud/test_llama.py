@@ -21,7 +21,7 @@ from cloud_verifier.backends import BackendOptions, Rows, chain
 from cloud_verifier.backends.choice import load
 from cloud_verifier.backends.llama import LlamaBackend
 from cloud_verifier.drafts import DraftRows
-from cloud_verifier.drafts.choice import load_draft
+from cloud_verifier.drafts.llama import LlamaDraft
 from edge_runtime import Client, InputError, ModelError, ProtocolError
 from parts import ggufs, llama_files, tiny
 from parts.faults import Openings, slow_cloud_process
@@ -267,7 +267,7 @@ def test_a_draft_scores_its_leaves_as_a_fresh_run_does(write, kind):
     """Over several steps and commits, and for a second request that starts as the first does."""
     target = backend_of(path := write(kind))
     target.reserve()
-    draft = load_draft(str(path), BackendOptions("", threads=1), target)
+    draft = LlamaDraft(str(path), target, BackendOptions("", threads=1))
     draft.reserve()
     rng = np.random.default_rng(0)
     for turn in range(2):
@@ -287,15 +287,12 @@ def test_a_draft_scores_its_leaves_as_a_fresh_run_does(write, kind):
                 leaves = [(*leaf, token) for leaf, token in product(leaves[:2], tokens)]
 
 
-@pytest.mark.parametrize("named", ["bundle", "file"])
-def test_a_draft_runs_beside_the_target_and_changes_no_text(pair, converted, named, monkeypatch):
-    """The passes are slowed, or no draft would be worth its steps."""
-    draft = pair.draft if named == "bundle" else converted
+@pytest.mark.parametrize("runs_as", ["a bundle", "it is"])
+def test_a_draft_runs_beside_the_target_and_changes_no_text(converted, write, runs_as, monkeypatch):
+    """No bundle holds a hybrid. The passes are slowed, or no draft would be worth its steps."""
+    path = converted if runs_as == "a bundle" else write("hybrid")
     openings = Openings(monkeypatch)
-    with (
-        slow_cloud_process(converted, "--draft", draft) as server,
-        Client("", server.url) as client,
-    ):
+    with slow_cloud_process(path, "--draft", path) as server, Client("", server.url) as client:
         result = client.generate("Hi", **LONG)
         assert result.token_ids == openings.undisturbed(client, result).token_ids
         assert result.stats.accepted_from["server_draft"] > 15
