@@ -189,9 +189,10 @@ class StepPlanner:
             return {}
         prices = self._selector.prices(len(ready), sum([request.cached for request in ready]))
         batch, net = self._best_step(requests, ready, prices)
-        # With many requests, even finding that no step pays takes long. So a choice that did not repay it is put off.
+        # A step must also repay the choice that follows it. Finding that it does not takes as long, so that is put off.
         if net < (price := prices.second * _CHOOSING_S * (len(requests) - 1)):
             self._skips[self._steps] = round(_MAX_SKIPS * (1 - net / price))
+            return {}
         return batch
 
     def _best_step(
