@@ -1,4 +1,4 @@
-# Every target sets up what it needs. The README gives the same steps for machines with no make.
+# Every target sets up what it needs.
 
 PYTHON ?= python3
 VENV := .venv
@@ -14,10 +14,20 @@ INSTALL := install --quiet --no-compile
 TYPES := types-linux types-darwin types-win32
 INSTALLS := install-optimum install-base install-jetpack
 
-.PHONY: demo test lint $(TYPES) test-installs wheel $(INSTALLS) test-released test-clients test-gpu test-vllm test-llama host-time soak fuzz docs
+.PHONY: demo benchmark test lint $(TYPES) test-installs wheel $(INSTALLS) test-released test-clients test-gpu test-vllm test-llama host-time soak fuzz docs
 
 demo: $(VENV)/.base
 	$(BIN)/sqs-demo $(ARGS)
+
+# The README's figure for a pass of 25 ms, on every third of the prompts that ship here. The recording is kept.
+TARGET ?= HuggingFaceTB/SmolLM2-1.7B-Instruct
+DRAFT ?= HuggingFaceTB/SmolLM2-135M-Instruct
+benchmark: $(VENV)/.base
+	$(BIN)/pip install --quiet --editable ".[bench]"
+	mkdir -p build && awk 'NR % 3 == 1' sqs_bench/prompts.jsonl > build/built-in.jsonl
+	$(BIN)/sqs-bench record $(TARGET) --prompts build/built-in.jsonl -o build/built-in.trace
+	$(BIN)/sqs-bench compare --trace build/built-in.trace --lines 25/4g --no-draft --server-draft $(DRAFT) --step-ms 1.5 \
+		-o build/benchmark $(ARGS)
 
 # Three files at a time keep two cores busy. Tiny models gain nothing from torch's threads, which spin against other tests.
 test: $(VENV)/.dev
