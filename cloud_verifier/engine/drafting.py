@@ -177,8 +177,8 @@ class StepPlanner:
             lengths = [len(rows.text) for rows in step.batch.values()]
             if self._draft.depth > 1 and fed <= 2 * (scored + len(lengths)):  # It read at most a block of each text.
                 self._costs.observe(len(lengths), lengths, seconds)  # A block counts as one row.
-            elif self._draft.depth == 1 and fed <= scored + 2 * (len(lengths) - 1):  # It read next to no text.
-                self._costs.observe(fed, lengths, seconds)
+            elif self._draft.depth == 1 and (fed == scored or len(lengths) > 1):
+                self._costs.observe(scored, lengths, seconds)  # Among many, one always has text to read. It counts too.
 
     def choose(self, ready: Sequence[Request]) -> dict[Request, DraftRows]:
         requests = [each for each in ready if each in self._drafted and each.may_step and each not in self._settled]
