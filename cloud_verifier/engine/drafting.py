@@ -177,7 +177,7 @@ class StepPlanner:
             lengths = [len(rows.text) for rows in step.batch.values()]
             if self._draft.depth > 1 and fed <= 2 * (scored + len(lengths)):  # It read at most a block of each text.
                 self._costs.observe(len(lengths), lengths, seconds)  # A block counts as one row.
-            elif self._draft.depth == 1 and (fed == scored or len(lengths) > 1):
+            elif self._draft.depth == 1 and scored and (fed == scored or len(lengths) > 1):
                 self._costs.observe(scored, lengths, seconds)  # Among many, one always has text to read. It counts too.
 
     def choose(self, ready: Sequence[Request]) -> dict[Request, DraftRows]:

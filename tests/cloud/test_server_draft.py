@@ -200,6 +200,21 @@ def test_a_full_verifier_seldom_weighs_steps_that_do_not_pay(monkeypatch):
     assert 2 <= len(weighed) <= 10
 
 
+def test_steps_that_many_share_teach_their_cost_though_each_reads_some_text():
+    site = Site()
+    site.step_s = PASS_S  # Far more than it measured at start-up.
+    for seed in range(12):
+        site.admit(seed=seed)
+    for _ in range(20):
+        site.turn()
+    assert site.engine.steps._costs.seconds(12, [10] * 12) > 5 * STEP_S
+
+
+def test_a_step_may_only_read_for_several_requests():
+    site = Site(make=lambda *given, **parts: ChainEngine(2, *given, **parts))
+    assert all(site.finish(*(site.admit(8, [seed] * 300, seed) for seed in range(3))))
+
+
 def test_a_match_runs_as_rows_of_one_step():
     site = Site()
     text, _ = site.answer(60)
