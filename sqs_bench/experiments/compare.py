@@ -112,8 +112,9 @@ class _ComparisonRun:
             flags = _draft_flags(name, self._rig.server_draft)
             pass_time = line.pass_time
             profile = None
-            if dilated := flags and pass_time and self._plan.step_ms:
-                pass_time = self._dilation.of_pass(pass_time) if pass_time else None
+            dilated = bool(flags and self._plan.step_ms)
+            if dilated and pass_time:
+                pass_time = self._dilation.of_pass(pass_time)
                 profile = self._dilation.of_link(PRESETS[line.link]) if line.link in PRESETS else None
             url = await self._stack.enter_async_context(self._rig.verifier(pass_time, flags=flags))
             edge = self._rig.edge(url, line.link, scheme_of(name), drafts=uses_draft(name), profile=profile)
