@@ -52,6 +52,10 @@ class _Drafted:
     cache: Any
     read: int | None = None  # Tokens of the text that the draft has read. It says so at its first step.
 
+    def unread(self, request: Request) -> int:
+        """Until its first step, the draft is taken to have kept as much of the text as the target did."""
+        return len(request.tokens) - (request.reused if self.read is None else self.read)
+
 
 class _Leaf(NamedTuple):
     worth: float  # In tokens.
@@ -215,18 +219,19 @@ class StepPlanner:
             ranked[index].append(hint)
 
         row_price = rate * self._costs.row_seconds()
+        shared_price = rate * self._costs.seconds(0, ()) / len(requests)
         bids = []
         for request, tree, hints in zip(requests, trees, ranked, strict=True):
             drafted = self._drafted[request]
             leaves = self._leaves(request, hints, tree.branching, floor, weight_of[request])
             chosen, worth, rows = _worth_their_rows(leaves, row_price, self._draft.max_leaves)
             net = worth - rows * row_price - rate * self._costs.request_seconds(len(request.tokens))
-            unread = 0 if drafted.read is None else len(request.tokens) - drafted.read
-            if not chosen or net <= 0:
+            unread = drafted.unread(request)
+            if not chosen or net <= 0 or not self._repays_reading(request, unread, net - shared_price, rate):
                 self._settled.add(request)
             elif unread <= self._draft.chunk:
                 bids.append((net, worth, rows, request, chosen))
-            elif self._should_read(request, unread, net - rate * self._costs.seconds(0, ()), prices, ready):
+            elif self._has_time_to_read(ready, prices):
                 return {request: self._rows(request, ())}, math.inf
         batch = {}
         total_worth = 0.0
@@ -243,14 +248,15 @@ class StepPlanner:
         assert request.lease is not None
         return DraftRows(self._drafted[request].cache, request.lease.cache, request.tokens, leaves)
 
-    def _should_read(
-        self, request: Request, unread: int, gain: float, prices: Prices, ready: Sequence[Request]
-    ) -> bool:
-        """Whether to read a text now: the rest of its answer must repay that, at `gain` tokens a pass."""
+    def _repays_reading(self, request: Request, unread: int, gain: float, rate: float) -> bool:
+        """Whether the rest of an answer would, at `gain` tokens a pass. The last token is a row, and has its price."""
+        gain = max(0.0, gain)
         passes = min(request.opening.max_length - len(request.tokens), _EXPECTED_TOKENS) / (2 + gain)
-        repays = gain * passes > prices.second * self._costs.reading_seconds(unread)
+        return gain * passes >= rate * self._costs.reading_seconds(unread - 1)
+
+    def _has_time_to_read(self, ready: Sequence[Request], prices: Prices) -> bool:
         first_token_waits = any(len(other.tokens) == other.opening.prompt_length for other in ready)
-        return repays and not first_token_waits and self._seconds < _READING_PASSES * prices.pass_seconds
+        return not first_token_waits and self._seconds < _READING_PASSES * prices.pass_seconds
 
     def _leaves(
         self, request: Request, hints: Sequence[RankedHint], branching: bool, floor: float, weight: float

@@ -24,9 +24,9 @@ class _ChainPlanner(StepPlanner):
         for request in ready:
             if (drafted := self._drafted.get(request)) and request.may_step:
                 chain = self.chains.get(request, ())
-                unread = 0 if drafted.read is None else len(request.tokens) - drafted.read
                 if len(chain) < min(self._length, request.max_hints):
-                    batch[request] = self._rows(request, [chain] if unread <= self._draft.chunk else ())
+                    is_behind = drafted.unread(request) > self._draft.chunk
+                    batch[request] = self._rows(request, () if is_behind else [chain])
         return batch
 
     def commit(self, step: DraftStep, now: float) -> None:

@@ -264,6 +264,21 @@ def test_a_text_is_found_in_itself_however_its_index_was_sliced(most):
     assert sum(found) > 0.85 * len(found)  # The others were lost to collisions.
 
 
+def test_a_long_prompt_is_indexed_from_its_end_and_ends_up_as_if_indexed_at_once():
+    text = np.random.default_rng(0).integers(40, size=9000).tolist()
+    index = TextIndex(text, len(text))
+    index.index(100)
+    text += text[-50:-30]
+    index.index(100)
+    assert index.find(tail_of(text, len(text))) == (8970, TAIL)
+    for _ in range(90):
+        index.index(100)
+    whole = TextIndex(text, len(text))
+    whole.index(len(text))
+    assert index.after == whole.after and np.array_equal(index.table, whole.table)
+    assert index.after[7] == tuple(place + 1 for place in range(len(text) - 1) if text[place] == 7)[::-1][:6]
+
+
 def test_the_work_of_a_pass_does_not_grow_with_the_text(monkeypatch):
     """Even when a kept cache lets a long prompt skip its prefill."""
 

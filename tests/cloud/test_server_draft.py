@@ -55,15 +55,17 @@ class TableServerDraft(ModelDraft):
 
 
 class Site:
-    """The real engine. A step lasts `step_s`, and a twentieth more for each row."""
+    """The real engine. A step lasts `step_s`, and `share` of that more for each row."""
 
-    def __init__(self, table=DRAFT, step_s=STEP_S, row_s=ROW_S, trees=True, memory=2**30, make=Engine, **draft):
+    def __init__(
+        self, table=DRAFT, step_s=STEP_S, share=0.05, row_s=ROW_S, trees=True, memory=2**30, make=Engine, **draft
+    ):
         backend = TableBackend(TARGET, Vocabulary(SIZE, ""), trees=trees)
         backend.max_requests = 128
         self.draft = TableServerDraft(table, backend, **draft)
         self.draft.reserve(memory)
-        self.step_s, self.row_s = step_s, row_s
-        costs = DraftCosts({1: 1.05 * step_s, 21: 2.05 * step_s}, step_s / 20)
+        self.step_s, self.share, self.row_s = step_s, share, row_s
+        costs = DraftCosts({rows: (1 + share * rows) * step_s for rows in (1, 21)}, share * step_s)
         parts = {"memory": HintMemory(2**24), "draft": (self.draft, costs) if table else None}
         self.engine = make(backend, PassCosts({1: PASS_S + row_s, 101: PASS_S + 101 * row_s}), **parts)
         self.now = 0.0
@@ -79,7 +81,7 @@ class Site:
         while step := engine.plan_step(self.now):
             before = len(self.draft.steps)
             step.run(nullcontext)
-            self.now += sum(self.step_s * (1 + sum(rows) / 20) for rows in self.draft.steps[before:])
+            self.now += sum(self.step_s * (1 + self.share * sum(rows)) for rows in self.draft.steps[before:])
             engine.commit_step(step, self.now)
         if plan := engine.plan(self.now):
             plan.run()
@@ -272,6 +274,17 @@ def test_a_long_text_is_read_in_chunks_and_only_for_an_answer_that_can_repay_tha
     assert max(rows for (rows,) in site.draft.steps) < 64 + 33
     (site := Site()).answer(6, prompt=[*range(250)] * 12)
     assert not site.draft.steps
+
+
+@pytest.mark.parametrize("length", [60, 200])
+def test_a_draft_that_reads_slowly_does_not_slow_a_short_answer(length):
+    """Whether or not one step could read the whole prompt."""
+
+    def seconds(table, count):
+        (site := Site(table, step_s=0.003, share=0.5)).answer(count, prompt=range(length))
+        return site.now
+
+    assert seconds(DRAFT, 6) == seconds(None, 6) and seconds(DRAFT, 300) < 0.9 * seconds(None, 300)
 
 
 def test_a_request_that_ends_during_a_step_leaves_nothing_behind():

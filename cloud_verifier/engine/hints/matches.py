@@ -61,11 +61,15 @@ class NgramIndex:
     def index(self, max_tokens: int) -> None:
         start = self.indexed
         self.indexed = end = min(len(self.tokens), start + max_tokens)
-        if end - start <= _FEW:
+        if end - start > _FEW:
+            self._index_span(start, end)
+        else:
             for position in range(start, end):
                 for hashed in _hashes(tail_of(self.tokens, position)):
                     self._slots[hashed & self._mask] = position
-            return
+
+    def _index_span(self, start: int, end: int) -> None:
+        """Spans may come in any order."""
         first = max(0, start - len(_FACTORS))
         tokens = np.array(self.tokens[first:end], np.int64)
         hashes = np.zeros_like(tokens)
@@ -73,7 +77,8 @@ class NgramIndex:
         for order, factor in enumerate(_FACTORS, 1):
             hashes[order:] += tokens[:-order] * factor
             if order in _ORDERS:
-                self.table[hashes[order:] & self._mask] = positions[order:]
+                slots = hashes[order:] & self._mask
+                self.table[slots] = np.maximum(self.table[slots], positions[order:])
 
     def follow(self, previous: Match, tail: Tail) -> Match:
         """The match of a text that ends in `tail`, from the one that it had a token ago."""

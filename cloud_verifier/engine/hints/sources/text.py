@@ -21,13 +21,22 @@ class TextIndex(NgramIndex):
     def __init__(self, tokens: Sequence[int], expected_length: int) -> None:
         super().__init__(tokens, expected_length)
         self.after: dict[int, tuple[int, ...]] = {}  # The positions after each token's occurrences, the latest first.
+        self.indexed = self._earliest = max(1, len(tokens))  # The positions between these two have been indexed.
 
     def index(self, max_tokens: int) -> None:
+        """New tokens come first, and then the prompt from its end, which is what an answer most often repeats."""
         start = self.indexed
         super().index(max_tokens)
         after = self.after
         for position, token in enumerate(self.tokens[start - 1 : self.indexed - 1], start):
             after[token] = (position, *after.get(token, ())[: _OCCURRENCES - 1])
+        end = self._earliest
+        self._earliest = first = max(1, end - (max_tokens - (self.indexed - start)))
+        if first < end:
+            self._index_span(first, end)
+            for position, token in zip(range(end - 1, 0, -1), reversed(self.tokens[first - 1 : end - 1]), strict=False):
+                if len(later := after.get(token, ())) < _OCCURRENCES:
+                    after[token] = (*later, position)
 
     def find(self, tail: Tail) -> tuple[int, int]:
         if not (positions := self.after.get(tail[0])):
