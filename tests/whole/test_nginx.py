@@ -113,23 +113,23 @@ def test_killing_and_restarting_replicas_loses_no_request(pair, client, tmp_path
         replicas = [start() for _ in range(3)]
         url, ca = stack.enter_context(nginx(tmp_path, [replica.url for replica in replicas]))
         connect = partial(Client, pair.draft, url, api_key="key", ca_file=ca, threads=1)
-        resumed = []
+
+        def disturb(index, ending):
+            """Return whether a request on the defaults had to resume. They may all end before the signal."""
+            with connect() as edge:  # An old one would keep its sockets, and never try a restarted replica.
+                # These go first, one to each: nginx gives a replica that has failed only one trial connection a second.
+                on_defaults = [edge.stream("Hello" * count, **length) for count in (1, 2, 3)]
+                streams = on_defaults + [edge.stream("Hi", **options) for options in seeded]
+                assert all(next(stream).token_id is not None for stream in streams)
+                if busy := metric(replicas[index].url, "sqs_active_requests", KEY):
+                    replicas[index].send_signal(ending)
+                results = [list(stream)[-1].result for stream in streams]
+            undisturbed = [openings.undisturbed(client, result).token_ids for result in results[: len(on_defaults)]]
+            assert [result.token_ids for result in results] == undisturbed + expected
+            if busy:
+                replicas[index].wait()
+                replicas[index] = start(port_of(replicas[index].url))
+            return any(result.stats.reconnects for result in results[: len(on_defaults)])
+
         for index, ending in ((0, signal.SIGKILL), (0, signal.SIGTERM), (1, signal.SIGTERM), (2, signal.SIGTERM)):
-            for _ in range(2):  # Once more if the signal fell on no request that has the defaults.
-                with connect() as edge:  # An old one would keep its sockets, and never try a restarted replica.
-                    streams = [edge.stream("Hi", **options) for options in seeded]
-                    streams += [edge.stream("Hello" * count, **length) for count in (1, 2, 3)]
-                    assert all(next(stream).token_id is not None for stream in streams)
-                    if busy := metric(replicas[index].url, "sqs_active_requests", KEY):
-                        replicas[index].send_signal(ending)
-                    results = [list(stream)[-1].result for stream in streams]
-                on_defaults = results[len(seeded) :]
-                undisturbed = [openings.undisturbed(client, result).token_ids for result in on_defaults]
-                assert [result.token_ids for result in results] == expected + undisturbed
-                if busy:
-                    replicas[index].wait()
-                    replicas[index] = start(port_of(replicas[index].url))
-                if any(result.stats.reconnects for result in on_defaults):
-                    resumed.append(ending)
-                    break
-        assert resumed
+            assert any(disturb(index, ending) for _ in range(6))
