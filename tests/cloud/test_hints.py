@@ -13,13 +13,14 @@ from cloud_verifier.engine.caches import Caches, Scope
 from cloud_verifier.engine.costs import PassCosts
 from cloud_verifier.engine.engine import Engine
 from cloud_verifier.engine.hints.memory import HintMemory
+from cloud_verifier.engine.hints.ranking import likeliest
 from cloud_verifier.engine.hints.source import TAIL, tail_of
 from cloud_verifier.engine.hints.sources.edge import EdgeHints
 from cloud_verifier.engine.hints.sources.history import History
 from cloud_verifier.engine.hints.sources.rows import Followers
 from cloud_verifier.engine.hints.sources.text import TextIndex
 from parts import tables
-from parts.tables import TableBackend, run_pass
+from parts.tables import TableBackend, opening, run_pass
 from sqs_core.method.sampling import Sampling
 from sqs_core.vocabulary import Vocabulary
 from sqs_core.wire import messages as m
@@ -139,6 +140,19 @@ def test_the_cloud_carries_on_past_the_edge_and_is_credited_with_what_both_offer
     answer = [*prompt[10:15], *sorted(set(range(SIZE)) - set(prompt))[:3], *prompt[40:60]]
     stream = Stream(reciting(answer, prompt), 28, prompt, edge=lambda text: chain_of(text, answer[len(text) - 100 : 9]))
     assert stream.sources[Source.DRAFT] == 4 and stream.sources[Source.TEXT] > 18 and len(stream.passes) <= 4
+
+
+def test_a_match_that_was_too_weak_when_first_weighed_is_not_credited_to_a_draft():
+    credits = []
+    for floor in np.linspace(0.05, 0.9, 30):
+        engine = Engine(TableBackend(markov, Vocabulary(SIZE, "")), PassCosts(CHEAP))
+        request = engine.admit(opening(SIZE, 9, (5, 6, 7, 5), cloud_hints=True))
+        (mixture := request.stream.mixture).learn(99)
+        first, later = (list(likeliest([mixture.tree(1, True, True)], least)) for least in (floor, 0.02))
+        if later and not first:
+            request.tokens += [6, 0]
+            credits += mixture.commit([6, 0], ())
+    assert set(credits) == {Source.TEXT}
 
 
 def test_hints_under_a_wrong_token_still_serve_their_positions():

@@ -106,17 +106,16 @@ class Mixture:
     def _credit(self, node: _HintNode, token: int) -> Source:
         """A draft is credited only with what the evidence, which costs no model step, would not have offered."""
         best = 0.0
-        if node.evidence and node.scores.get(token, 0.0) >= node.min_score:
-            strongest, _, _ = node.evidence[0]
-            for kind, weights, weight in node.evidence:
+        credited = Source.OTHER
+        if not node.evidence or node.scores.get(token, 0.0) < node.min_score:
+            for index, (probabilities, trust) in node.forecasts:
+                if token in probabilities and (score := probabilities[token] * trust) > best:
+                    best, credited = score, self.sources[index].credit
+        if not best:  # Weak evidence gets a row too, once its node is nearer the root than when it was weighed.
+            for kind, weights, weight in node.evidence or ():
                 if token in weights and (score := self._odds[kind] * weights[token] / weight) > best:
-                    best, strongest = score, kind
-            return strongest.source
-        credited = 0
-        for index, (probabilities, trust) in node.forecasts:
-            if token in probabilities and (score := probabilities[token] * trust) > best:
-                best, credited = score, index
-        return self.sources[credited].credit
+                    best, credited = score, kind.source
+        return credited
 
     def _child(self, parent: _HintNode, token: int) -> _HintNode:
         if (node := parent.children.get(token)) is None:
