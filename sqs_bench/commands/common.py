@@ -159,7 +159,7 @@ def chosen_schemes(flags: Mapping[str, Any]) -> list[str]:
 
 def compared_schemes(flags: Mapping[str, Any], pair: "Pair") -> list[str]:
     """cloud, and then the chosen schemes with each draft that there is."""
-    from sqs_bench.experiments.compare import BASELINE, BOTH_DRAFTS, CHAIN, NO_DRAFT, SERVER_DRAFT
+    from sqs_bench.experiments.contenders import BASELINE, BOTH_DRAFTS, CHAIN, NO_DRAFT, SERVER_DRAFT
 
     if not (others := chosen_schemes(flags)):
         raise InputError(f"--schemes needs one to set beside {BASELINE}")

@@ -11,6 +11,7 @@ from edge_runtime.options import Options
 from sqs_bench import machine
 from sqs_bench.dilation import Dilation
 from sqs_bench.experiments import peers
+from sqs_bench.experiments.contenders import Contender
 from sqs_bench.journal import Journal, Record
 from sqs_bench.links import PRESETS
 from sqs_bench.pass_time import PassTime
@@ -18,12 +19,6 @@ from sqs_bench.prompts import BenchPrompt, any_schema
 from sqs_bench.rig import LinkedEdge, Pair, Rig, Run, assemble
 from sqs_bench.verifier import read_metric
 from sqs_core.errors import SqsError
-
-BASELINE = "cloud"
-NO_DRAFT = "auto, no draft"
-SERVER_DRAFT = "auto, server draft"
-BOTH_DRAFTS = "auto, both drafts"
-CHAIN = "greedy chain of "
 
 _COUNTERS = "sqs_host_seconds", "sqs_draft_step_seconds_count"
 _SETTLE_S = 0.1  # For the draft to end the step that it was in when its answer ended.
@@ -46,7 +41,7 @@ class Comparison:
     pair: Pair
     prompts: Mapping[int, BenchPrompt]  # By seed. No two are the same.
     lines: Sequence[Line]
-    schemes: Sequence[str]  # The baseline first. Some may be the names above.
+    schemes: Sequence[str]  # The baseline first. Each names a `Contender`.
     options: Mapping[str, Any]
     repeats: int
     llama_command: Sequence[str] = ()
@@ -109,28 +104,30 @@ class _ComparisonRun:
     async def _set_up(self, line: Line) -> None:
         await self._stack.aclose()
         for name in self._plan.schemes:
-            flags = _draft_flags(name, self._rig.server_draft)
+            scheme, edge_drafts, server_drafts, chain = Contender.named(name)
+            flags = [f"--draft={self._rig.server_draft}"] * server_drafts + [f"--chain={chain}"] * bool(chain)
             pass_time = line.pass_time
             profile = None
-            dilated = bool(flags and self._plan.step_ms)
+            dilated = server_drafts and bool(self._plan.step_ms)
             if dilated and pass_time:
                 pass_time = self._dilation.of_pass(pass_time)
                 profile = self._dilation.of_link(PRESETS[line.link]) if line.link in PRESETS else None
             url = await self._stack.enter_async_context(self._rig.verifier(pass_time, flags=flags))
-            edge = self._rig.edge(url, line.link, scheme_of(name), drafts=uses_draft(name), profile=profile)
+            edge = self._rig.edge(url, line.link, scheme, drafts=edge_drafts, profile=profile)
             self._edges[name] = await self._stack.enter_async_context(edge)
             if dilated:
                 self._dilated[name] = url
 
     async def _run(self, name: str, seed: int) -> Run:
-        options = {**self._plan.options, "scheme": scheme_of(name), "seed": seed}
+        contender = Contender.named(name)
+        options = {**self._plan.options, "scheme": contender.scheme, "seed": seed}
         url = self._dilated.get(name)
         before = [await read_metric(url, metric) for metric in _COUNTERS] if url else []
         run = await self._edges[name].run(self._plan.prompts[seed], **options)
         if url:
             host_s, steps = [await read_metric(url, each) - old for each, old in zip(_COUNTERS, before, strict=True)]
             run = self._dilation.undo(run, host_s) | {"host_s": host_s, "server_steps": steps}
-        if uses_draft(name):
+        if contender.edge_drafts:
             await asyncio.sleep(_SETTLE_S)
         return run | {"scheme": name, "seed": seed}
 
@@ -152,18 +149,3 @@ class _ComparisonRun:
                 name = f"{peers.LLAMA_SERVER} at {url}"
                 records[name] = await peers.llama_server(url.rstrip("/"), tokens, *settings, seed)
         return records
-
-
-def scheme_of(name: str) -> str:
-    return "auto" if name.startswith((NO_DRAFT, SERVER_DRAFT, BOTH_DRAFTS, CHAIN)) else name
-
-
-def uses_draft(name: str) -> bool:
-    """On the edge."""
-    return not name.startswith((BASELINE, NO_DRAFT, SERVER_DRAFT, CHAIN))
-
-
-def _draft_flags(name: str, server_draft: str) -> list[str]:
-    if name.startswith(CHAIN):
-        return [f"--draft={server_draft}", f"--chain={name.removeprefix(CHAIN)}"]
-    return [f"--draft={server_draft}"] if name in (SERVER_DRAFT, BOTH_DRAFTS) else []

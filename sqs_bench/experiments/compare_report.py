@@ -6,7 +6,8 @@ from statistics import median
 from typing import Any
 
 from sqs_bench.experiments import peers
-from sqs_bench.experiments.compare import BASELINE, CHAIN, NO_DRAFT, Comparison, Line
+from sqs_bench.experiments.compare import Comparison, Line
+from sqs_bench.experiments.contenders import BASELINE, NO_DRAFT, Contender
 from sqs_bench.journal import Record
 from sqs_bench.links import PRESETS
 from sqs_bench.report import BenchmarkReport, Section, plots
@@ -34,7 +35,7 @@ def report(plan: Comparison, records: Sequence[Record], facts: Mapping[str, str]
         Section(
             "Tokens earned by each source",
             "Shares of all delivered tokens. The target drew the rest, one in each pass.",
-            [_sources_row(row) for row in rows if row["scheme"] != BASELINE],
+            [_sources_row(row) for row in rows if _is_ours(row["scheme"])],
         ),
         Section(
             "Bits for each delivered token",
@@ -55,6 +56,7 @@ def report(plan: Comparison, records: Sequence[Record], facts: Mapping[str, str]
 def summarise(runs: Runs, line: Line, scheme: str) -> dict[str, Any]:
     runs = where(runs, line=line.name)
     own = where(runs, scheme=scheme)
+    is_auto = Contender.named(scheme).scheme == "auto"
     has_share = scheme == "auto" and where(runs, scheme=NO_DRAFT)
     earned = sum((Counter(run["accepted_from"]) for run in own), Counter[str]())
     tokens = sum(run["tokens"] for run in own)
@@ -86,8 +88,13 @@ def summarise(runs: Runs, line: Line, scheme: str) -> dict[str, Any]:
         "wire_bits": 8 * per(own, "wire_bytes", "tokens") if emulated else None,
         "wire_down_bits": 8 * per(own, "wire_down_bytes", "tokens") if emulated else None,
         # Under auto, `drafted` may count the cloud's own hints, which cost no bits.
-        "payload_bits_per_draft": None if scheme.startswith(("auto", CHAIN)) else per(own, "uplink_bits", "drafted"),
+        "payload_bits_per_draft": None if is_auto else per(own, "uplink_bits", "drafted"),
     }
+
+
+def _is_ours(name: str) -> bool:
+    """Whether it is one of our ways to speculate, and not something to set those beside."""
+    return name not in (BASELINE, "local") and not Contender.named(name).chain
 
 
 def _dilated(runs: Runs) -> dict[str, float]:
@@ -101,7 +108,7 @@ def _dilated(runs: Runs) -> dict[str, float]:
 
 def advice(rows: Runs) -> str:
     """Name the scheme that is fastest over all, and the lines on which it beats the baseline beyond doubt."""
-    schemes = dict.fromkeys(row["scheme"] for row in rows if not row["scheme"].startswith((BASELINE, CHAIN, "local")))
+    schemes = dict.fromkeys(row["scheme"] for row in rows if _is_ours(row["scheme"]))
     best = max(schemes, key=lambda scheme: sum(row["ratio"].value for row in where(rows, scheme=scheme)), default=None)
     ratios = {row["line"].replace(", ", " over "): row["ratio"] for row in where(rows, scheme=best)}
     wins = {line: ratio for line, ratio in ratios.items() if ratio.low > 1 and ratio.value >= _WORTHWHILE}

@@ -13,7 +13,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from edge_runtime.target import Target
-from sqs_bench.experiments.compare import BASELINE, BOTH_DRAFTS, CHAIN, NO_DRAFT, SERVER_DRAFT, scheme_of, uses_draft
+from sqs_bench.experiments.contenders import BASELINE, BOTH_DRAFTS, NO_DRAFT, SERVER_DRAFT, Contender
 from sqs_bench.journal import Journal, Record
 from sqs_bench.replay.trace import read_trace
 from sqs_bench.report import BenchmarkReport, Section, plots
@@ -72,12 +72,13 @@ class ModelledLoad:
 
             async def measure(turn: int, clients: int, name: str) -> Record:
                 await asyncio.sleep(0)  # Ctrl-C is taken here.
+                scheme, edge_drafts, server_drafts, chain = Contender.named(name)
                 drafting = Drafting(
-                    scheme_of(name),
-                    drafts.get(pair.draft) if uses_draft(name) else None,
-                    self.edge_share if scheme_of(name) == "auto" else 1,
-                    drafts[pair.server_draft] if name.startswith((SERVER_DRAFT, BOTH_DRAFTS, CHAIN)) else None,
-                    int(name.removeprefix(CHAIN)) if name.startswith(CHAIN) else 0,
+                    scheme,
+                    drafts.get(pair.draft) if edge_drafts else None,
+                    self.edge_share if scheme == "auto" else 1,
+                    drafts[pair.server_draft] if server_drafts else None,
+                    chain,
                 )
                 packs = math.ceil(clients * self.requests / len(self.seeds))
                 users = Users(clients, trace, target, self.hardware, drafting, self.max_tokens)
@@ -97,7 +98,7 @@ class ModelledLoad:
         curves: dict[str, dict[float, float]] = {}
         for row in rows:
             name = row["scheme"]
-            curve = curves.setdefault(_BEST_CHAIN if name.startswith(CHAIN) else _LEGEND.get(name, name), {})
+            curve = curves.setdefault(_BEST_CHAIN if Contender.named(name).chain else _LEGEND.get(name, name), {})
             curve[row["clients"]] = max(row["each_per_s"], curve.get(row["clients"], 0))
         served = {name: users_served(curve, speed) for name, curve in curves.items()}
         hardware = self.hardware
