@@ -37,7 +37,7 @@ _MAX_STEPS = 12  # Between two passes.
 # and so where the next step should go. On recorded answers that gives 1% to 6% more speed than counting them whole.
 _COVERED_SHARE = 0.6
 _CHOOSING_S = 70e-6  # About the engine's own time to weigh a step, for each request.
-_MAX_SKIPS = 8
+_RETRY_PASSES = 9  # Until a step that served none of several requests is weighed again.
 _EXPECTED_TOKENS = 200  # Of an answer that has room for more, when weighing whether to read its text.
 _READING_PASSES = 2  # Reading texts may hold up the next pass for about this many passes' time.
 
@@ -124,7 +124,8 @@ class StepPlanner:
         self._selector = selector
         self._drafted: dict[Request, _Drafted] = {}
         self._settled = set[Request]()  # Those that need no more steps before the next pass.
-        self._skips = [0] * _MAX_STEPS  # How many more passes go without a first step, a second, and so on.
+        self._passes = 0
+        self._next_tries = [0] * _MAX_STEPS  # The next pass that may have a first step, a second, and so on.
         self._released: list[tuple[Any, bool]] = []
         self._forgotten: list[Hashable] = []
 
@@ -144,6 +145,7 @@ class StepPlanner:
         """Return the seconds of the steps that it had."""
         if not self._steps:
             self._costs.relax()
+        self._passes += 1
         self._steps = 0
         self._settled.clear()
         seconds, self._seconds = self._seconds, 0.0
@@ -185,18 +187,17 @@ class StepPlanner:
                 self._costs.observe(scored, lengths, seconds)  # Among many, one always has text to read. It counts too.
 
     def choose(self, ready: Sequence[Request]) -> dict[Request, DraftRows]:
-        requests = [each for each in ready if each in self._drafted and each.may_step and each not in self._settled]
-        if not requests:
+        if self._passes < self._next_tries[self._steps]:
             return {}
-        if self._skips[self._steps]:
-            self._skips[self._steps] -= 1
+        requests = [each for each in ready if each in self._drafted and each not in self._settled and each.may_step]
+        if not requests:
             return {}
         prices = self._selector.prices(len(ready), sum([request.cached for request in ready]))
         batch, net = self._best_step(requests, ready, prices)
-        # A step must also repay the choice that follows it. Finding that it does not takes as long, so that is put off.
-        if net < (price := prices.second * _CHOOSING_S * (len(requests) - 1)):
-            self._skips[self._steps] = round(_MAX_SKIPS * (1 - net / price))
-            return {}
+        if net < prices.second * _CHOOSING_S * (len(requests) - 1):  # The next step would not repay its weighing.
+            self._settled.update(requests)
+            if not batch:
+                self._next_tries[self._steps] = self._passes + _RETRY_PASSES
         return batch
 
     def _best_step(

@@ -202,6 +202,16 @@ def test_a_full_verifier_seldom_weighs_steps_that_do_not_pay(monkeypatch):
     assert 2 <= len(weighed) <= 10
 
 
+def test_a_busy_verifier_takes_a_step_that_pays_and_weighs_no_second(monkeypatch):
+    monkeypatch.setattr("cloud_verifier.engine.drafting._CHOOSING_S", 1.0)
+    site = Site()
+    for seed in range(6):
+        site.admit(seed=seed)
+    for _ in range(11):
+        site.turn()
+    assert len(site.draft.steps) == 10  # None comes before the first token.
+
+
 def test_steps_that_many_share_teach_their_cost_though_each_reads_some_text():
     site = Site()
     site.step_s = PASS_S  # Far more than it measured at start-up.
