@@ -244,10 +244,8 @@ class Endpoint:
         record.n = generation.n
         if generation.left_out:
             record.details["left_out"] = ",".join(dict.fromkeys(generation.left_out))
-        given = {name: value for name, value in generation.options.items() if value is not None}
-        options = self.options | {"stream_calls": body.stream} | given
+        options = _overridden(self.options | {"stream_calls": body.stream}, generation.options)
         options["cache_scope"] = f"{self._secret} {record.key} {scope}"
-        options["template_options"] = self.options.get("template_options", {}) | given.get("template_options", {})
         return body, generation, options
 
     @contextmanager
@@ -294,6 +292,18 @@ class Endpoint:
                 raise RefusedError(503, "the endpoint stopped before the answer was complete") from None
             raise
         yield reply.end()
+
+
+def _overridden(defaults: JsonObject, options: JsonObject) -> JsonObject:
+    """Thinking is set by an effort or by a template's variables, and a request's way overrides either."""
+    given = {name: value for name, value in options.items() if value is not None}
+    variables = defaults.get("template_options", {})
+    own_variables = given.get("template_options", {})
+    if given.get("reasoning_effort"):
+        variables = {name: variables[name] for name in variables if name not in ("enable_thinking", "reasoning_effort")}
+    if own_variables.get("enable_thinking") and defaults.get("reasoning_effort") == "none":
+        defaults = defaults | {"reasoning_effort": None}
+    return defaults | given | {"template_options": variables | own_variables}
 
 
 def _status(status: str) -> web.Response:

@@ -15,9 +15,10 @@ from edge_runtime.endpoint.bodies import parse
 from edge_runtime.endpoint.dialects.chat import ChatBody
 from edge_runtime.endpoint.dialects.responses import ResponsesBody
 from parts import tiny
-from parts.agents import BEARER, KEYS, QWEN, api_at, error_of, events_of, post, tool_call
-from parts.endpoints import HI
-from parts.running import PATIENCE, fetch, until
+from parts.agents import BEARER, KEYS, QWEN, Responder, api_at, error_of, events_of, post, tool_call
+from parts.endpoints import HI, endpoint_on_a_thread
+from parts.running import PATIENCE, fetch, serving, until
+from parts.tool_templates import Family
 
 # Such a warning would quote a request in the log.
 pytestmark = pytest.mark.filterwarnings("error:Pydantic serializer warnings")
@@ -341,3 +342,26 @@ def test_a_wrong_route_is_told_what_is_served_by_either_server(target):
     ):
         reply = fetch(url, body, BEARER)
         assert reply.status == status and words in str(json.loads(reply.text)["error"])
+
+
+@pytest.mark.parametrize(
+    ("defaults", "route", "fields", "variables"),
+    [
+        ({"template_options": {"enable_thinking": False}}, "chat/completions", {}, "False "),
+        ({"template_options": {"enable_thinking": False}}, "chat/completions", {"reasoning_effort": "low"}, "True low"),
+        ({"template_options": {"enable_thinking": True}}, "messages", {"thinking": {"type": "disabled"}}, "False none"),
+        (
+            {"template_options": {"reasoning_effort": "low"}},
+            "responses",
+            {"reasoning": {"effort": "high"}},
+            "True high",
+        ),
+        ({"reasoning_effort": "none"}, "messages", {"thinking": {"type": "enabled"}}, "True "),
+        ({"reasoning_effort": "low"}, "messages", {"thinking": {"type": "enabled"}}, "True low"),
+    ],
+)
+def test_a_requests_thinking_overrides_the_default_however_each_is_given(defaults, route, fields, variables):
+    backend = Responder(lambda _: "Yes.", Family("({{ enable_thinking }} {{ reasoning_effort }})"))
+    with serving(backend) as cloud, endpoint_on_a_thread("", cloud, options=defaults) as url:
+        assert fetch(f"{url}/{route}", ASKS[route] | {"tools": []} | fields).status == 200
+    assert backend.prompts[-1] == f"({variables})"
