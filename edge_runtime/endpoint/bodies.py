@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, ValidationError, create_model
+from pydantic import BaseModel, ValidationError, create_model, model_validator
 
 from edge_runtime.endpoint.errors import FieldError
 from edge_runtime.endpoint.store import Caller, ResponseStore
@@ -43,6 +43,18 @@ class Generation:
     options: JsonObject  # None stands for the endpoint's default.
     n: int = 1
     left_out: tuple[str, ...] = ()  # For the log: what clients send unasked, and the answer is made without.
+
+
+class Nested(BaseModel, strict=True):
+    """An object inside a body. Here too a null stands for the default."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        if not (isinstance(given, dict) and None in given.values()):
+            return given
+        required = [name for name, field in cls.model_fields.items() if field.is_required()]
+        return {name: value for name, value in given.items() if value is not None or name in required}
 
 
 class Body(BaseModel, strict=True):

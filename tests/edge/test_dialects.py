@@ -13,6 +13,8 @@ from langchain_openai import ChatOpenAI
 from edge_runtime.endpoint import store, streams
 from edge_runtime.endpoint.bodies import parse
 from edge_runtime.endpoint.dialects.chat import ChatBody
+from edge_runtime.endpoint.dialects.infill import InfillBody
+from edge_runtime.endpoint.dialects.messages import MessagesBody
 from edge_runtime.endpoint.dialects.responses import ResponsesBody
 from parts import tiny
 from parts.agents import BEARER, KEYS, QWEN, Responder, api_at, error_of, events_of, post, tool_call
@@ -365,3 +367,33 @@ def test_a_requests_thinking_overrides_the_default_however_each_is_given(default
     with serving(backend) as cloud, endpoint_on_a_thread("", cloud, options=defaults) as url:
         assert fetch(f"{url}/{route}", ASKS[route] | {"tools": []} | fields).status == 200
     assert backend.prompts[-1] == f"({variables})"
+
+
+PAST_CALL = {"id": "a", "type": None, "function": {"name": "write", "arguments": "{}"}}
+
+
+@pytest.mark.parametrize(
+    ("kind", "fields"),
+    [
+        (ChatBody, {"messages": HI, "response_format": {"type": "json_object", "json_schema": None}}),
+        (ChatBody, {"messages": HI, "reasoning": {"effort": "low", "max_tokens": None}}),
+        (ChatBody, {"messages": [{"role": "assistant", "reasoning_content": None, "reasoning": "Hm"}]}),
+        (ChatBody, {"messages": [{"role": "assistant", "content": None, "tool_calls": [PAST_CALL]}]}),
+        (ResponsesBody, {"input": HI, "tools": [{"type": "namespace", "name": "n", "description": None, "tools": []}]}),
+        (MessagesBody, {"messages": HI, "output_config": {"effort": "low", "task_budget": None}}),
+        (MessagesBody, {"messages": HI, "tool_choice": {"type": "auto", "name": None}}),
+        (InfillBody, {"input_prefix": "", "input_suffix": "", "input_extra": [{"text": "a", "filename": None}]}),
+    ],
+)
+def test_a_null_means_the_default_at_any_depth(kind, fields):
+    sent = json.dumps(fields)
+    bare = json.loads(sent, object_hook=lambda each: {name: value for name, value in each.items() if value is not None})
+    assert parse(sent.encode(), kind)[1] == parse(json.dumps(bare).encode(), kind)[1]
+
+
+@pytest.mark.parametrize("content", [0, False, {}])
+def test_content_may_be_null_but_not_of_another_type(target, content):
+    result = {"type": "function_call_output", "call_id": "a"}
+    post(target.url, "responses", input=[result | {"output": None}])
+    error = error_of(target.url, "responses", input=[result | {"output": content}])
+    assert (error["param"], error["code"]) == ("input[0].output", "invalid_type")

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Annotated, Literal
 
-from pydantic import AliasChoices, BaseModel, BeforeValidator, Field
+from pydantic import AliasChoices, BeforeValidator, Field
 
-from edge_runtime.endpoint.bodies import MAX_MESSAGES, Generation, JsonObject, with_options
+from edge_runtime.endpoint.bodies import MAX_MESSAGES, Generation, JsonObject, Nested, with_options
 from edge_runtime.endpoint.dialects import openai
 from edge_runtime.endpoint.errors import FieldError
 from edge_runtime.endpoint.replies import CallFragment, ChoiceState
@@ -16,24 +16,24 @@ from sqs_core.wire.messages import MAX_LOGPROBS
 _OnlyEmpty = Annotated[None, BeforeValidator(lambda value: value or None)]
 
 
-class _ChatTool(BaseModel, strict=True):
+class _ChatTool(Nested):
     """It also names a tool in `tool_choice`."""
 
     type: Literal["function"]
     function: openai.FunctionSpec
 
 
-class _AllowedSet(BaseModel, strict=True):
+class _AllowedSet(Nested):
     mode: Literal["auto", "required"]
     tools: list[_ChatTool] = Field(max_length=MAX_TOOLS, fail_fast=True)
 
 
-class _AllowedTools(BaseModel, strict=True):
+class _AllowedTools(Nested):
     type: Literal["allowed_tools"]
     allowed_tools: _AllowedSet
 
 
-class _ChatReasoning(BaseModel, strict=True, extra="forbid"):
+class _ChatReasoning(Nested, extra="forbid"):
     """As OpenRouter has it, and as the Responses API does."""
 
     effort: str | None = None
@@ -42,20 +42,20 @@ class _ChatReasoning(BaseModel, strict=True, extra="forbid"):
     summary: str | None = None
 
 
-class _CalledFunction(BaseModel, strict=True):
+class _CalledFunction(Nested):
     name: str
     arguments: str
 
 
-class _ChatCall(BaseModel, strict=True):
+class _ChatCall(Nested):
     id: str | None = None
     type: Literal["function"] = "function"
     function: _CalledFunction
 
 
-class SentMessage(BaseModel, strict=True):
+class SentMessage(Nested):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: openai.TextParts = []
+    content: openai.TextParts = Field([])
     refusal: str | None = Field(None, exclude=True)
     name: str | None = None
     reasoning_content: str | None = Field(None, validation_alias=AliasChoices("reasoning_content", "reasoning"))

@@ -6,9 +6,9 @@ from functools import reduce
 from time import perf_counter
 from typing import Annotated, Any, ClassVar
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
-from edge_runtime.endpoint.bodies import Generation, JsonObject, with_options
+from edge_runtime.endpoint.bodies import Generation, JsonObject, Nested, with_options
 from edge_runtime.endpoint.dialects.openai import MAX_PARTS, OpenAiBody
 from edge_runtime.endpoint.errors import ErrorReply
 from edge_runtime.endpoint.replies import ChoiceState, Reply, event
@@ -16,7 +16,7 @@ from edge_runtime.results import Piece
 from edge_runtime.text.infill import Infill
 
 
-class _ExtraFile(BaseModel, strict=True):
+class _ExtraFile(Nested):
     text: str
     filename: str = "tmp"
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import BaseModel, Discriminator, Field, Tag
+from pydantic import Discriminator, Field, Tag
 
-from edge_runtime.endpoint.bodies import MAX_MESSAGES, Body, Generation, JsonObject, by_type, with_options
+from edge_runtime.endpoint.bodies import MAX_MESSAGES, Body, Generation, JsonObject, Nested, by_type, with_options
 from edge_runtime.endpoint.dialects.openai import (
     AS_PARTS,
     MAX_PARTS,
@@ -26,19 +26,19 @@ _BILLING_HEADER = "x-anthropic-billing-header:"
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
 
-class _ThinkingBlock(BaseModel, strict=True):
+class _ThinkingBlock(Nested):
     type: Literal["thinking", "redacted_thinking"]
     thinking: str = ""  # What another server has redacted is lost to any model but its own.
 
 
-class _ToolUseBlock(BaseModel, strict=True):
+class _ToolUseBlock(Nested):
     type: Literal["tool_use"]
     id: str
     name: str
     input: JsonObject
 
 
-class _ToolReference(BaseModel, strict=True):
+class _ToolReference(Nested):
     tool_name: str
 
 
@@ -48,10 +48,10 @@ _ResultPart = Annotated[
 ]
 
 
-class _ToolResultBlock(BaseModel, strict=True):
+class _ToolResultBlock(Nested):
     type: Literal["tool_result"]
     tool_use_id: str
-    content: Annotated[list[_ResultPart], Field(max_length=MAX_PARTS, fail_fast=True), AS_PARTS] = []
+    content: Annotated[list[_ResultPart], Field(max_length=MAX_PARTS, fail_fast=True), AS_PARTS] = Field([])
     is_error: bool | None = None
 
 
@@ -66,24 +66,24 @@ _ContentBlock = Annotated[
 _BLOCKS_OF = {"user": TextPart | _ToolResultBlock, "assistant": TextPart | _ThinkingBlock | _ToolUseBlock}
 
 
-class _OutputFormat(BaseModel, strict=True):
+class _OutputFormat(Nested):
     type: Literal["json_schema"]
     schema_: JsonObject = Field(alias="schema")
 
 
-class _OutputConfig(BaseModel, strict=True, extra="forbid"):
+class _OutputConfig(Nested, extra="forbid"):
     effort: str | None = None
     format: _OutputFormat | None = None
 
 
-class _BlockMessage(BaseModel, strict=True):
+class _BlockMessage(Nested):
     role: Literal["user", "assistant", "system"]
-    content: Annotated[list[_ContentBlock], Field(max_length=MAX_PARTS, fail_fast=True), AS_PARTS] = []
+    content: Annotated[list[_ContentBlock], Field(max_length=MAX_PARTS, fail_fast=True), AS_PARTS] = Field([])
     clear_at: Literal["never", "next_user_message"] | None = None
     output_config: _OutputConfig | None = None
 
 
-class _ClientTool(BaseModel, strict=True):
+class _ClientTool(Nested):
     name: str
     description: str | None = None
     input_schema: JsonObject
@@ -98,7 +98,7 @@ class _ClientTool(BaseModel, strict=True):
         return {name: value for name, value in (fields | {"strict": self.strict or None}).items() if value is not None}
 
 
-class _ServerTool(BaseModel, strict=True):
+class _ServerTool(Nested):
     """One that Anthropic would run. It is left out."""
 
     type: str = Field(pattern=r"^(web_search|web_fetch|tool_search_tool_(regex|bm25))(_[0-9]{8})?$")
@@ -114,13 +114,13 @@ _MessagesTool = Annotated[
 ]
 
 
-class _ToolUseChoice(BaseModel, strict=True):
+class _ToolUseChoice(Nested):
     type: Literal["auto", "any", "tool", "none"]
     name: str = ""
     disable_parallel_tool_use: bool | None = None
 
 
-class _Thinking(BaseModel, strict=True):
+class _Thinking(Nested):
     """`budget_tokens` is only a target in that API too, and `display` cannot change the answer."""
 
     type: Literal["enabled", "adaptive", "disabled"]

@@ -4,9 +4,9 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, Field, Strict
+from pydantic import BeforeValidator, Field, Strict
 
-from edge_runtime.endpoint.bodies import MAX_CHOICES, Body, JsonObject, with_options
+from edge_runtime.endpoint.bodies import MAX_CHOICES, Body, JsonObject, Nested, with_options
 from edge_runtime.endpoint.errors import ErrorReply, FieldError
 from edge_runtime.endpoint.replies import ChoiceState, Reply, event
 from edge_runtime.keywords import KEYWORDS
@@ -17,7 +17,7 @@ MAX_PROMPTS = 32
 MAX_PARTS = 4096  # Of one message. pydantic holds the GIL for all of a list.
 
 
-class TextPart(BaseModel, strict=True):
+class TextPart(Nested):
     type: Literal["text"]
     text: str
 
@@ -28,8 +28,10 @@ def joined(parts: Sequence[TextPart]) -> str:
 
 def _as_parts(content: Any) -> Any:
     """A string is one part, and what the assistant once said in refusing is text like any other."""
+    if content is None:
+        return []
     if not isinstance(content, list):
-        return [{"type": "text", "text": content}] if isinstance(content, str) else content or []
+        return [{"type": "text", "text": content}] if isinstance(content, str) else content
     return [
         {"type": "text", "text": part.get("refusal")}
         if isinstance(part, dict) and part.get("type") == "refusal"
@@ -49,7 +51,7 @@ else:
 _Biases = dict[Annotated[int, Strict(False)], Annotated[float, Strict(False)]]
 
 
-class FunctionSpec(BaseModel, strict=True):
+class FunctionSpec(Nested):
     name: str
     description: str | None = None
     parameters: JsonObject | None = None
@@ -73,12 +75,12 @@ def unless_unlimited(max_tokens: int | None) -> int | None:
     return None if max_tokens == -1 else max_tokens  # llama.cpp's word for no limit.
 
 
-class _PredictedContent(BaseModel, strict=True):
+class _PredictedContent(Nested):
     type: Literal["content"] = "content"
     content: TextParts
 
 
-class NamedSchema(BaseModel, strict=True):
+class NamedSchema(Nested):
     name: str | None = None
     description: str | None = None
     schema_: JsonObject | None = Field(default=None, alias="schema")
@@ -146,7 +148,7 @@ class OpenAiBody(Body):
         return options
 
 
-class _ResponseFormat(BaseModel, strict=True, extra="forbid"):
+class _ResponseFormat(Nested, extra="forbid"):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema = NamedSchema()
 

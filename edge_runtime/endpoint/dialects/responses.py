@@ -7,9 +7,17 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import BaseModel, BeforeValidator, Discriminator, Field, Tag, TypeAdapter
+from pydantic import BeforeValidator, Discriminator, Field, Tag, TypeAdapter
 
-from edge_runtime.endpoint.bodies import MAX_BODY_BYTES, MAX_MESSAGES, Generation, JsonObject, by_type, with_options
+from edge_runtime.endpoint.bodies import (
+    MAX_BODY_BYTES,
+    MAX_MESSAGES,
+    Generation,
+    JsonObject,
+    Nested,
+    by_type,
+    with_options,
+)
 from edge_runtime.endpoint.dialects import openai
 from edge_runtime.endpoint.dialects.openai import joined
 from edge_runtime.endpoint.errors import FieldError, NotStoredError
@@ -34,19 +42,19 @@ class _ItemPart(openai.TextPart):
 _ItemParts = Annotated[list[_ItemPart], Field(max_length=openai.MAX_PARTS, fail_fast=True), openai.AS_PARTS]
 
 
-class _MessageItem(BaseModel, strict=True):
+class _MessageItem(Nested):
     role: Literal["system", "developer", "user", "assistant"]
     content: _ItemParts
 
 
-class _ReasoningItem(BaseModel, strict=True):
+class _ReasoningItem(Nested):
     type: Literal["reasoning"]
-    content: _ItemParts = []
-    summary: _ItemParts = []
+    content: _ItemParts = Field([])
+    summary: _ItemParts = Field([])
     encrypted_content: str | None = None
 
 
-class _CallItem(BaseModel, strict=True):
+class _CallItem(Nested):
     type: Literal["function_call"]
     call_id: str
     name: str
@@ -54,13 +62,13 @@ class _CallItem(BaseModel, strict=True):
     arguments: str
 
 
-class _CallOutputItem(BaseModel, strict=True):
+class _CallOutputItem(Nested):
     type: Literal["function_call_output"]
     call_id: str
     output: _ItemParts
 
 
-class _ItemReference(BaseModel, strict=True):
+class _ItemReference(Nested):
     id: str
 
 
@@ -81,7 +89,7 @@ _ITEMS = TypeAdapter(list[_InputItem])
 _AS_ITEMS = BeforeValidator(lambda items: [{"role": "user", "content": items}] if isinstance(items, str) else items)
 
 
-class _FunctionType(BaseModel, strict=True):
+class _FunctionType(Nested):
     type: Literal["function"]
 
 
@@ -89,14 +97,14 @@ class _FlatTool(openai.FunctionSpec, _FunctionType):
     """`type` is checked first, so that a built-in tool is refused for what it is."""
 
 
-class _Namespace(BaseModel, strict=True):
+class _Namespace(Nested):
     type: Literal["namespace"]
     name: str
     description: str = ""
     tools: list[_FlatTool] = Field(max_length=MAX_TOOLS, fail_fast=True)
 
 
-class _HostedTool(BaseModel, strict=True):
+class _HostedTool(Nested):
     """One that OpenAI would run, and that clients offer unasked. It is left out."""
 
     type: str = Field(pattern=r"^(web_search(_preview)?|image_generation|tool_search)(_[0-9_]{10})?$")
@@ -120,7 +128,7 @@ class _FlatToolChoice(_FunctionType):
     namespace: str | None = None
 
 
-class _FlatAllowedTools(BaseModel, strict=True):
+class _FlatAllowedTools(Nested):
     type: Literal["allowed_tools"]
     mode: Literal["auto", "required"]
     tools: list[_FlatToolChoice | _HostedTool] = Field(max_length=MAX_TOOLS, fail_fast=True)
@@ -130,12 +138,12 @@ class _TextFormat(openai.NamedSchema):
     type: Literal["text", "json_object", "json_schema"]
 
 
-class _TextSettings(BaseModel, strict=True, extra="forbid"):
+class _TextSettings(Nested, extra="forbid"):
     format: _TextFormat | None = None
     verbosity: openai.Verbosity | None = None
 
 
-class _ReasoningSettings(BaseModel, strict=True, extra="forbid"):
+class _ReasoningSettings(Nested, extra="forbid"):
     effort: str | None = None
     context: Literal["auto", "current_turn", "all_turns"] | None = None
     mode: Literal["standard"] | None = None
