@@ -109,6 +109,8 @@ def test_blocks_become_one_chat():
     [
         ({"thinking": {"type": "disabled"}, "output_config": {"effort": "high"}}, {"reasoning_effort": "none"}),
         ({"thinking": {"type": "enabled", "budget_tokens": 1024}}, {"template_options": {"enable_thinking": True}}),
+        ({"seed": -1, "top_k": -1, "max_tokens": -1}, {"seed": 2**64 - 1, "top_k": 0, "max_tokens": None}),
+        ({"stop_sequences": ["", "END"]}, {"stop": ["END"]}),
         ({"output_config": {"effort": "low"}}, {"reasoning_effort": "low", "template_options": {}}),
         (
             {"tool_choice": {"type": "any", "disable_parallel_tool_use": True}},

@@ -16,6 +16,7 @@ from edge_runtime.endpoint.dialects.openai import (
     TextParts,
     call_entry,
     joined,
+    with_other_servers_values,
 )
 from edge_runtime.endpoint.errors import FieldError
 from edge_runtime.keywords import MAX_TOOLS
@@ -156,8 +157,8 @@ class MessagesBody(Body):
         thinks = self.thinking and self.thinking.type != "disabled"
         left_out = tuple(tool.type for tool in self.tools if isinstance(tool, _ServerTool))
         messages = list(self._chat())
-        options = self.options() | {
-            "stop": self.stop_sequences,
+        options = with_other_servers_values(self.options()) | {
+            "stop": self.stop_sequences and [each for each in self.stop_sequences if each],
             "tools": self._tools(defers=not any(each.startswith("tool_search") for each in left_out)),
             "tool_choice": _TOOL_CHOICES.get(choice.type) or {"type": "function", "function": {"name": choice.name}},
             "parallel_tool_calls": not choice.disable_parallel_tool_use,

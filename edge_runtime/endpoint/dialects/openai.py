@@ -75,6 +75,15 @@ def unless_unlimited(max_tokens: int | None) -> int | None:
     return None if max_tokens == -1 else max_tokens  # llama.cpp's word for no limit.
 
 
+def with_other_servers_values(options: JsonObject) -> JsonObject:
+    options = options | {"max_tokens": unless_unlimited(options.get("max_tokens"))}
+    if "seed" in options:  # OpenAI's seeds are signed.
+        options["seed"] %= 2**64
+    if options.get("top_k") == -1:  # vLLM's word for off.
+        options["top_k"] = 0
+    return options
+
+
 class _PredictedContent(Nested):
     type: Literal["content"] = "content"
     content: TextParts
@@ -135,16 +144,11 @@ class OpenAiBody(Body):
     logit_bias: Annotated[_Biases, Field(fail_fast=True)] | None = None
 
     def options(self, verbosity: Verbosity | None = None) -> JsonObject:
-        options = super().options()
+        options = with_other_servers_values(super().options())
         options["template_options"] = ({"verbosity": verbosity} if verbosity else {}) | self.chat_template_kwargs
         options["prediction"] = self.prediction and "".join(part.text for part in self.prediction.content)
-        options["max_tokens"] = unless_unlimited(options.get("max_tokens"))
         if self.repeat_penalty is not None:
             options.setdefault("repetition_penalty", self.repeat_penalty)
-        if "seed" in options:  # OpenAI's seeds are signed.
-            options["seed"] %= 2**64
-        if options.get("top_k") == -1:  # vLLM's word for off.
-            options["top_k"] = 0
         return options
 
 
