@@ -397,3 +397,17 @@ def test_content_may_be_null_but_not_of_another_type(target, content):
     post(target.url, "responses", input=[result | {"output": None}])
     error = error_of(target.url, "responses", input=[result | {"output": content}])
     assert (error["param"], error["code"]) == ("input[0].output", "invalid_type")
+
+
+@pytest.mark.parametrize(
+    ("kind", "route", "fields"),
+    [
+        (MessagesBody, "messages", {"billing_policy": {"bill_to": "self"}, "server_timeout_minutes": 15}),
+        (MessagesBody, "messages", {"fallbacks": "default", "fallback_credit_token": "a"}),
+        (MessagesBody, "messages", {"resumption": {"type": "disabled"}}),
+        (ResponsesBody, "responses", {"access_programs": {}, "background_options": {}, "storage_routing": {}}),
+        (ResponsesBody, "responses", {"context_management": []}),
+    ],
+)
+def test_what_concerns_only_a_hosted_service_changes_nothing(kind, route, fields):
+    assert parse(json.dumps(ASKS[route] | fields).encode(), kind)[1] == parse(json.dumps(ASKS[route]).encode(), kind)[1]

@@ -130,10 +130,14 @@ class _Thinking(Nested):
 @with_options("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "ignore_eos", "stream_calls")
 class MessagesBody(Body):
     field_names: ClassVar[dict[str, str]] = {"json_schema": "output_config.format", "stop": "stop_sequences"}
-    ignored = ("model", "cache_control", "service_tier", "speed", "inference_geo", "diagnostics", "betas")
+    ignored = (
+        *("model", "cache_control", "service_tier", "speed", "inference_geo", "diagnostics", "betas"),
+        *("billing_policy", "server_timeout_minutes", "fallbacks", "fallback_credit_token"),
+    )
     neutral: ClassVar[dict[str, tuple[object, ...]]] = {
         "context_management": ({}, {"edits": []}, {"edits": [{"type": "clear_thinking_20251015", "keep": "all"}]}),
         "mcp_servers": ([],),
+        "resumption": ({"type": "disabled"},),
     }
 
     messages: list[_BlockMessage] = Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True)

@@ -160,7 +160,9 @@ class ResponsesBody(openai.OpenAiBody):
         "reasoning_effort": "reasoning.effort",
         "logprobs": "top_logprobs",
     }
-    ignored = (*openai.OpenAiBody.ignored, "max_tool_calls")  # It counts only hosted tools.
+    # max_tool_calls counts only hosted tools.
+    ignored = (*openai.OpenAiBody.ignored, "max_tool_calls", "access_programs", "background_options", "storage_routing")
+    neutral: ClassVar[dict[str, tuple[object, ...]]] = openai.OpenAiBody.neutral | {"context_management": ([],)}
     reasons: ClassVar[dict[str, str]] = {"conversation": "use previous_response_id"}
 
     input: Annotated[list[_InputItem], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True), _AS_ITEMS]
