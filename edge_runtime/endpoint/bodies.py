@@ -61,6 +61,7 @@ class Body(BaseModel, strict=True):
     """Every list should fail fast, since pydantic holds the GIL while it collects an error for each item."""
 
     field_names: ClassVar[dict[str, str]] = {}  # For errors: the field of each option that goes by another name.
+    synonyms: ClassVar[dict[str, str]] = {}  # For errors too: the option of each field that is a second name for one.
     ignored: ClassVar[tuple[str, ...]] = ()  # Fields that say nothing about the answer.
     neutral: ClassVar[dict[str, tuple[object, ...]]] = {}  # Unsupported fields, and their values that ask for nothing.
     reasons: ClassVar[dict[str, str]] = {}  # Why a field is unsupported.
@@ -75,6 +76,12 @@ class Body(BaseModel, strict=True):
     def options(self) -> JsonObject:
         """The fields that have an option's name. A dialect replaces those that it spells in its own way."""
         return {name: value for name, value in self if name in KEYWORDS and value is not None}
+
+    def fields_of(self, options: JsonObject) -> dict[str, str]:
+        """`field_names`, with each second name that this request used."""
+        sent = {name: value for name, value in self if name in self.synonyms and value is not None}
+        used = (name for name, value in sent.items() if value == options.get(self.synonyms[name]))
+        return self.field_names | {self.synonyms[name]: name for name in used}
 
 
 B = TypeVar("B", bound=Body)

@@ -49,7 +49,8 @@ class ErrorReply:
     def _described(cls, error: Exception, field_names: Mapping[str, str]) -> "ErrorReply":
         match error:
             case OptionError():
-                return cls(400, str(error), "invalid_value", field_names.get(error.name, error.name))
+                field = field_names.get(error.name, error.name)
+                return cls(400, _naming(field, error), "invalid_value", field)
             case FieldError():
                 return cls(404 if isinstance(error, NotStoredError) else 400, str(error), error.code, error.name)
             case PromptTooLongError():  # LiteLLM and aider know it by its first words, and LangChain by its code.
@@ -69,6 +70,14 @@ class ErrorReply:
                 return cls(503 if isinstance(error, LinkError) else 502, str(error))
             case _:
                 return cls(500, f"{type(error).__name__}: {error}")
+
+
+def _naming(field: str, error: OptionError) -> str:
+    """The message must name the field too, since Anthropic's errors have no `param`."""
+    message = str(error)
+    if message.startswith(f"{error.name} "):
+        return field + message.removeprefix(error.name)
+    return message if field in message else f"{field}: {message}"
 
 
 def logged_cause(error: Exception) -> str:

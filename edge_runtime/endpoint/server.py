@@ -242,6 +242,7 @@ class Endpoint:
             data = await request.read()
         body, generation, scope = await asyncio.to_thread(parse, data, kind, record.key, self._store)
         record.n = generation.n
+        record.field_names = body.fields_of(generation.options)
         if generation.left_out:
             record.details["left_out"] = ",".join(dict.fromkeys(generation.left_out))
         options = _overridden(self.options | {"stream_calls": body.stream}, generation.options)

@@ -5,11 +5,11 @@ import json
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from edge_runtime.keywords import JsonMapping
+from edge_runtime.keywords import JsonMapping, OptionError
 from edge_runtime.options import Options
 from edge_runtime.results import Piece
 from edge_runtime.text.sandbox import sandbox
-from sqs_core.errors import InputError, SchemaError
+from sqs_core.errors import SchemaError
 
 _NO_PARAMETERS = {"type": "object", "additionalProperties": False}
 
@@ -29,7 +29,7 @@ def tool_schemas(options: Options) -> dict[str, ToolSchema]:
     if isinstance(options.tool_choice, Mapping):
         functions = [each for each in functions if each["name"] == options.tool_choice["function"]["name"]]
     if must_call(options) and not functions:
-        raise InputError("tool_choice asks for a tool that is not in tools")
+        raise OptionError("tool_choice", "tool_choice asks for a tool that is not in tools")
     holds_all = must_call(options) or options.json_schema is not None
     return {
         each["name"]: ToolSchema(each.get("parameters") or _NO_PARAMETERS, holds_all or bool(each.get("strict")))

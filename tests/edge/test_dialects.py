@@ -411,3 +411,19 @@ def test_content_may_be_null_but_not_of_another_type(target, content):
 )
 def test_what_concerns_only_a_hosted_service_changes_nothing(kind, route, fields):
     assert parse(json.dumps(ASKS[route] | fields).encode(), kind)[1] == parse(json.dumps(ASKS[route]).encode(), kind)[1]
+
+
+@pytest.mark.parametrize(
+    ("route", "name", "value"),
+    [
+        ("chat/completions", "max_completion_tokens", 0),
+        ("chat/completions", "n_predict", -2),
+        ("chat/completions", "repeat_penalty", 0),
+        ("chat/completions", "tool_choice", {"type": "function", "function": {"name": "other"}}),
+        ("responses", "max_output_tokens", 0),
+        ("messages", "stop_sequences", ["a"] * 65),
+    ],
+)
+def test_a_bad_value_is_blamed_on_the_field_that_was_sent(target, route, name, value):
+    error = error_of(target.url, route, **ASKS[route], **{name: value})
+    assert error["message"].startswith(name) and error.get("param", name) == name

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from functools import reduce
 from time import perf_counter
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -23,7 +23,6 @@ class _ExtraFile(Nested):
 
 @with_options("max_tokens")
 class InfillBody(OpenAiBody):
-    field_names: ClassVar[dict[str, str]] = {"max_tokens": "n_predict"}
     ignored = (*OpenAiBody.ignored, "t_max_prompt_ms", "n_cache_reuse")
 
     input_prefix: str

@@ -129,7 +129,11 @@ class _Thinking(Nested):
 
 @with_options("max_tokens", "temperature", "top_p", "top_k", "min_p", "seed", "ignore_eos", "stream_calls")
 class MessagesBody(Body):
-    field_names: ClassVar[dict[str, str]] = {"json_schema": "output_config.format", "stop": "stop_sequences"}
+    field_names: ClassVar[dict[str, str]] = {
+        "json_schema": "output_config.format",
+        "stop": "stop_sequences",
+        "reasoning_effort": "output_config.effort",
+    }
     ignored = (
         *("model", "cache_control", "service_tier", "speed", "inference_geo", "diagnostics", "betas"),
         *("billing_policy", "server_timeout_minutes", "fallbacks", "fallback_credit_token"),

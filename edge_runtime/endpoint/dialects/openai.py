@@ -103,6 +103,11 @@ class NamedSchema(Nested):
 
 @with_options(*(name for name, keyword in KEYWORDS.items() if keyword.http and keyword.scalar))
 class OpenAiBody(Body):
+    synonyms: ClassVar[dict[str, str]] = {
+        "repeat_penalty": "repetition_penalty",
+        "n_predict": "max_tokens",
+        "max_completion_tokens": "max_tokens",
+    }
     ignored: ClassVar[tuple[str, ...]] = (
         *("model", "store", "service_tier", "prompt_cache_retention", "prompt_cache_options", "parallel_tool_calls"),
         *("client_metadata", "keep_alive", "cache_prompt", "id_slot", "timings_per_token", "return_progress"),
