@@ -45,13 +45,24 @@ def load_draft(name: str | None, options: BackendOptions, target: Backend, cap: 
         return _dflash(name, target) if _is_dflash(name) else _small_model(name, options, target)
     if (head := _own_head(options, target, cap)) or name is None:
         return head
-    tokenizer = Tokenizer.from_str(target.tokenizer_json)
+    return _first_that_loads(options, target)
+
+
+def _first_that_loads(options: BackendOptions, target: Backend) -> ServerDraft | None:
+    """A family's own draft may be gated."""
+    suited = candidates.for_target(Tokenizer.from_str(target.tokenizer_json), target.info.vocabulary)
     try:
-        suited = candidates.smaller(candidates.for_target(tokenizer, target.info.vocabulary), target.info.model)
-        return _small_model(suited[0].model, options, target)
-    except (candidates.NoGainError, SqsError) as error:
+        suited = candidates.smaller(suited, target.info.model)
+    except candidates.NoGainError as error:
         _log.warning("serving with no draft", extra={"fields": {"cause": str(error)}})
         return None
+    for candidate in suited:
+        try:
+            return _small_model(candidate.model, options, target)
+        except SqsError as error:
+            event = "serving with no draft" if candidate == suited[-1] else "trying another draft"
+            _log.warning(event, extra={"fields": {"cause": str(error)}})
+    return None
 
 
 def _own_head(options: BackendOptions, target: Backend, cap: int) -> ServerDraft | None:

@@ -8,7 +8,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from cloud_verifier.backends import BackendOptions
 from cloud_verifier.backends.onnx import OnnxBackend
+from cloud_verifier.drafts.choice import load_draft
 from cloud_verifier.drafts.model import BundleDraft, ModelDraft
 from cloud_verifier.engine.caches import Scope
 from cloud_verifier.engine.costs import DraftCosts, PassCosts
@@ -18,6 +20,7 @@ from edge_runtime import Client
 from parts.running import Gated, cloud_process, fetch, metric, refused, run, serving
 from parts.tables import TableBackend, TableDraft, made_up_pair, opening
 from sqs_bench.replay.chain import ChainEngine
+from sqs_core.drafting import candidates
 from sqs_core.errors import InputError
 from sqs_core.method.sampling import Sampling
 from sqs_core.model.bundle import Bundle
@@ -357,6 +360,17 @@ def test_its_weights_and_caches_come_out_of_the_stated_budget(pair, paced):
         serving(paced, make_draft=lambda _: draft, cache_bytes=draft.weight_bytes),
     ):
         pass
+
+
+@pytest.mark.parametrize("has_second", [True, False])
+def test_auto_takes_the_next_draft_if_one_cannot_be_had(pair, paced, tmp_path, monkeypatch, caplog, has_second):
+    folders = tmp_path / "gated", pair.draft if has_second else tmp_path / "missing"
+    folders[0].mkdir()
+    (tmp_path / "missing").mkdir()
+    monkeypatch.setattr(candidates, "for_target", lambda *_: [candidates.Candidate(str(at), 1, 1) for at in folders])
+    draft = load_draft("auto", BackendOptions("", threads=1), paced)
+    assert (draft and draft.name) == ("draft" if has_second else None)
+    assert caplog.messages == ["trying another draft", *["serving with no draft"] * (not has_second)]
 
 
 def test_the_command_names_its_draft_and_refuses_one_that_is_missing(pair, tmp_path):
