@@ -75,7 +75,8 @@ class Options(Keywords):
             raise OptionError("logprobs", "the verifier does not report logprobs: upgrade sqs-sd there")
         sampling = self.sampling(info.sampling)
         if sampling.logit_bias and (token := sampling.logit_bias[-1][0]) >= info.vocabulary.size:
-            raise InputError(f"logit_bias names token {token}, and the model's ids end at {info.vocabulary.size - 1}")
+            last = info.vocabulary.size - 1
+            raise OptionError("logit_bias", f"logit_bias names token {token}, and the model's ids end at {last}")
         with blaming("stop_token_ids", self.stop_token_ids):
             for token in self.stop_token_ids:
                 check_range("a token of stop_token_ids", token, 0, info.vocabulary.size - 1)

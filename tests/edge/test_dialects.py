@@ -177,6 +177,10 @@ def test_references_and_a_previous_response_stand_for_what_was_said(target, stre
     api_at(target.url).responses.delete(first.id)
     ask(input=[result], previous_response_id=second.id)
     assert target.prompts[-1].startswith(target.prompts[-2]) and target.prompts[-1].count("Done.") == 2
+    ask(input=[], previous_response_id=second.id)
+    assert target.prompts[-1].count("Done.") == 1
+    with pytest.raises(openai.BadRequestError, match="input must have an item"):
+        ask(input=[], instructions="Hi")
     with pytest.raises(openai.NotFoundError, match="no such response"):
         api_at(target.url).responses.retrieve(first.id)
 

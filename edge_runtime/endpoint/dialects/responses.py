@@ -165,7 +165,7 @@ class ResponsesBody(openai.OpenAiBody):
     neutral: ClassVar[dict[str, tuple[object, ...]]] = openai.OpenAiBody.neutral | {"context_management": ([],)}
     reasons: ClassVar[dict[str, str]] = {"conversation": "use previous_response_id"}
 
-    input: Annotated[list[_InputItem], Field(min_length=1, max_length=MAX_MESSAGES, fail_fast=True), _AS_ITEMS]
+    input: Annotated[list[_InputItem], Field(max_length=MAX_MESSAGES, fail_fast=True), _AS_ITEMS]
     instructions: str | None = None
     previous_response_id: str | None = None
     store: bool = True
@@ -193,7 +193,8 @@ class ResponsesBody(openai.OpenAiBody):
         }
         if self.reasoning.context == "all_turns":
             options["template_options"] = _KEEPS_REASONING | options["template_options"]
-        items = list(self._items())
+        if not (items := list(self._items())):
+            raise FieldError("input", "must have an item, unless previous_response_id is given")
         if self.store:
             self._whole_input = json.dumps([item.model_dump() for item in items]).encode()
         left_out = tuple(tool.type for tool in self.tools if isinstance(tool, _HostedTool))
