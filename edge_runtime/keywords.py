@@ -191,8 +191,12 @@ class Keywords:
     top_p: Keyword[float | None] = _sampling("P", "Draw only from its likeliest tokens that make up P.")
     min_p: Keyword[float | None] = _sampling("P", "Draw only from tokens at least P times as likely as its likeliest.")
     repetition_penalty: Keyword[float | None] = _sampling("R", "Divides the logits of tokens in the prompt or answer.")
-    presence_penalty: Keyword[float | None] = _sampling("X", "Taken from the logits of tokens in the answer.")
-    frequency_penalty: Keyword[float | None] = _sampling("X", "The same, for each time that a token occurs.")
+    presence_penalty: Keyword[float | None] = Keyword(
+        None, "X", "Taken from the logits of tokens in the answer.", http=True
+    )
+    frequency_penalty: Keyword[float | None] = Keyword(
+        None, "X", "The same, for each time that a token occurs.", http=True
+    )
     logit_bias: Keyword[Mapping[int, float]] = Keyword(
         {}, "ID=BIAS", "Added to a token's logit. Repeatable.", http=True
     )

@@ -179,8 +179,7 @@ def test_references_and_a_previous_response_stand_for_what_was_said(target, stre
     assert target.prompts[-1].startswith(target.prompts[-2]) and target.prompts[-1].count("Done.") == 2
     ask(input=[], previous_response_id=second.id)
     assert target.prompts[-1].count("Done.") == 1
-    with pytest.raises(openai.BadRequestError, match="input must have an item"):
-        ask(input=[], instructions="Hi")
+    assert "input must have an item" in fetch(f"{target.url}/v1/responses", {"input": []}, BEARER).text
     with pytest.raises(openai.NotFoundError, match="no such response"):
         api_at(target.url).responses.retrieve(first.id)
 
