@@ -2,6 +2,13 @@
 
 A pass goes from here through `supervisor` to the process of `engine`, whose `relay` hands it to each `worker` of its
 rank. vLLM's own scheduler and sampler stay idle.
+
+Stock vLLM can score k rows as k requests, or as one with `prompt_logprobs`. Both send the whole text each time, compute
+its last partial block again, and return only a row's largest logits. So the verifier hands out the KV blocks itself.
+
+It takes no trees. vLLM's model runners derive a row's position, its KV slot and the rows that it sees from one number,
+its place in the request. FlexAttention accepts a mask of one's own, but the positions would still be a chain's, and a
+CPU, where it could be tested, does not offer it.
 """
 
 import os

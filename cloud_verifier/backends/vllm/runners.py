@@ -3,6 +3,9 @@
 To the runner a cache is one request that never leaves its prompt. Before each pass the end of that prompt is
 rewritten in place, and the count of computed tokens is set back. The step itself is vLLM's own `execute_model`, with
 its attention, compiled model and CUDA graphs. Its `sample_tokens` is never called.
+
+A runner is given a text whole only when its cache is new, or when more than `--max-num-seqs` others have run since its
+last pass. V1 also copies a text's ids whenever its request has sat out a pass.
 """
 
 from abc import ABC, abstractmethod
