@@ -74,5 +74,6 @@ async def _show(draft: str, target: str, prompt: str, link: str, max_tokens: int
         for scheme, run in runs.items()
     ]
     click.echo(f"\n{markdown(table)}")
-    note("Every answer has the exact distribution of the target in int8, which the demo asks for to save time.")
+    note("Each answer is a sample from the exact distribution of the target, here in int8 to save time.")
+    note("Samples differ. With `sqs-edge generate --seed`, auto and cloud would give the very same text.")
     note("One prompt is noisy: `sqs-bench compare` gives intervals.")
