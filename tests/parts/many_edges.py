@@ -227,7 +227,8 @@ def main(trace, active, connected, pass_ms, row_ms, depth, cloud_hints, hint_mem
     end of a pass, waits for a core or for the interpreter.
     """
     recorded = read_trace(trace) if trace else random_trace(512)
-    limits = Limits(hint_memory_bytes=hint_memory_mb << 20)
+    # A socket may wait for its turn through the whole run.
+    limits = Limits(hint_memory_bytes=hint_memory_mb << 20, idle_socket_s=seconds + Limits.idle_socket_s)
     setting = Setting(recorded, PassTime(pass_ms, row_ms), max(active, connected), active, depth, cloud_hints, limits)
     raise SystemExit(not asyncio.run(_report(setting, seconds, lines)))
 
